@@ -1,0 +1,118 @@
+"""`fit`, and the object that it returns."""
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from dpyseg.guides import Guide
+from dpyseg.inference.draws import draw
+from dpyseg.inference.options import Init, Options, check_seed
+from dpyseg.inference.run import Callback
+from dpyseg.inference.solution import Solution, solve
+from dpyseg.models.randomness import seeded
+from dpyseg.models.settings import check_count
+from dpyseg.models.structure import Program, structure_of
+from dpyseg.preprocessing import Data
+
+
+class FitWarning(UserWarning):
+    """A fit fell back to a stock ELBO, did not converge, or ran out of layers."""
+
+
+class Fit(Solution):
+    """A fitted model. `model` and `guide` are ordinary Pyro programs that take `data`."""
+
+    @cached_property
+    def assignments(self) -> list[np.ndarray]:
+        """For each image, (N,): the likeliest region of each superpixel."""
+        if not self.responsibilities:
+            raise ValueError("this model has no discrete site called 'labels'")
+        return self.likeliest().labels
+
+    @cached_property
+    def labels(self) -> list[np.ndarray]:
+        """For each image, (H, W): the likeliest region of each pixel. A region may be in pieces."""
+        return [scene.paint(own) for scene, own in zip(self.data, self.assignments, strict=True)]
+
+    @cached_property
+    def categories(self) -> list[np.ndarray]:
+        """For each image, (H, W): the likeliest category of each pixel. All images share the ids."""
+        if not self.category_probs:
+            raise ValueError("this model has no categories: fit HPY or MultiImageDPY")
+        return [scene.paint(p.argmax(1)) for scene, p in zip(self.data, self.class_probs(), strict=True)]
+
+    def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
+        """Draws of every latent site from the guide, stacked on a first axis of length `count`."""
+        check_count("count", count, 10**6)
+        check_seed(seed)
+        with seeded(seed), pyro.get_param_store().scope():
+            structure = structure_of(self.model, self.data)
+            draws = [draw(self.model, self.guide, self.data, structure) for _ in range(count)]
+        latent = [name for name, site in structure.sites.items() if not site.observed]
+        return {name: torch.stack([values[name] for values in draws]) for name in latent}
+
+    def __repr__(self) -> str:
+        state = "converged" if self.converged else "not converged"
+        return f"Fit(elbo={self.elbo:.1f} ± {self.elbo_error:.1f}, {state} after {len(self.history)} steps)"
+
+
+def fit(
+    model: Program,
+    data: Data,
+    *,
+    guide: type[Guide] | Program | None = None,
+    optim: PyroOptim | None = None,
+    loss: Any = None,
+    steps: int | None = None,
+    init: Init = None,
+    tolerance: float = Options.tolerance,
+    callback: Callback | None = None,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+) -> Fit:
+    """Fit a model through `pyro.infer.SVI`. Pyro's store and torch's random state are left as they were.
+
+    Parameters
+    ----------
+    model
+        A declaration such as ``DPY()``, or any Pyro program that takes `data`.
+    data
+        What `preprocess` returns.
+    guide
+        A guide or its class. The default is the collection's guide for this kind of model, or
+        `AutoNormal` for a model written from scratch.
+    optim, loss
+        By default several starts race with `NaturalGradient` on `FastELBO`. If you give either,
+        one start is run, and the other defaults to Adam or to `TraceEnum_ELBO`.
+    steps
+        The most steps for any start (300). Adam takes exactly this many (500).
+    init
+        ``"contours"``, ``"appearance"`` or ``"kmeans"``; an array with a label per superpixel,
+        or a list of those; or the `params` of an earlier fit.
+    tolerance
+        The gain, in nats per step and superpixel, below which a fit has converged.
+    callback
+        Called as ``callback(step, elbo)`` after each step of each start.
+    device
+        Where to compute. The default is wherever the counts are.
+    seed
+        The same seed gives the same fit.
+
+    Warns
+    -----
+    FitWarning
+        For each of the fit's `notes`.
+    """
+    options = Options(
+        guide=guide, optim=optim, loss=loss, steps=steps, init=init, tolerance=tolerance, callback=callback, seed=seed
+    )
+    result = Fit(**vars(solve(model, data if device is None else data.to(device), options)))
+    for note in result.notes:
+        warnings.warn(note, FitWarning, stacklevel=2)
+    return result

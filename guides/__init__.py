@@ -1,0 +1,8 @@
+"""Variational families, as Pyro programs."""
+
+from dpyseg.guides.base import Guide
+from dpyseg.guides.joint import DPYGuide
+from dpyseg.guides.mean_field import HPYGuide
+from dpyseg.guides.thesis import ThesisGuide
+
+__all__ = ["DPYGuide", "Guide", "HPYGuide", "ThesisGuide"]

@@ -1,0 +1,89 @@
+"""Turning a labelling into the parameters of a guide that believes it."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dpyseg.guides.base import expected_log_weights, prior_concentration
+from dpyseg.inference.pieces import later_sums, layer_precisions, stick_counts, threshold_term
+from dpyseg.inference.starts import Start
+from dpyseg.models.distributions import FirstLayer
+from dpyseg.models.structure import ImageStructure, Site, Structure
+
+GAP = 0.8  # how far a layer starts from its threshold, on either side
+TRUST = 0.5  # the precision with which each superpixel asks for that
+
+
+@torch.no_grad()
+def initial_params(structure: Structure, start: Start) -> dict[str, Tensor]:
+    """Parameters, by name, for whichever of the collection's guides suits the model."""
+    params: dict[str, Tensor] = {}
+    counts: dict[Site, Any] = defaultdict(float)
+    chosen = {}
+    for number, image in enumerate(structure.images):
+        device = image.labels.value.device
+        members = F.one_hot(torch.as_tensor(start.labels[number], device=device).long(), image.size).float()
+        if image.layers:
+            params |= _layers(image, members)
+        elif image.sticks:
+            counts[image.sticks] = stick_counts(members.sum(0))
+        if image.categories and start.categories:
+            own = torch.as_tensor(start.categories[number], device=device).long()
+            chosen[image.categories] = categories = F.one_hot(own, image.categories.prior.size).float()
+            members = members[:, : len(own)] @ categories
+            if structure.category_sticks:
+                counts[structure.category_sticks] += stick_counts(categories.sum(0))
+        for histogram in image.histograms:
+            counts[histogram.appearance] += members.T @ histogram.evidence
+    params |= {f"{site.name}.concentration": prior_concentration(site) + n for site, n in counts.items()}
+    for site, categories in chosen.items():
+        logits = categories.new_zeros(len(site.value), site.prior.size)
+        if structure.category_sticks:  # what a region with no superpixels should believe
+            logits += expected_log_weights(params[f"{structure.category_sticks.name}.concentration"])
+        logits[: len(categories)] = 8 * categories
+        params[f"{site.name}.logits"] = logits
+    return params
+
+
+def _layers(image: ImageStructure, members: Tensor) -> dict[str, Tensor]:
+    """Regress each layer's gap to its threshold on the side that its superpixels should lie on."""
+    assert image.sticks and image.layers and image.basis
+    basis, count = image.basis, image.size - 1
+    used = min(count, int(members.any(0).nonzero().max()) + 1)
+    stops, passes = members[:, :used], later_sums(members)[:, :used]
+    mean, spread = _resting_thresholds(image.sticks)
+    loc = F.pad(mean[:, None], (0, basis.rank))
+    scale = F.pad(spread[:, None], (0, basis.rank), value=1.0).diag_embed()
+
+    noise = basis.noise[:, None]
+    precision = layer_precisions(basis.design, TRUST * noise * (stops + passes), torch.ones_like(mean[:used]))
+    covariance = torch.linalg.inv(precision.double())
+    pull = (TRUST * GAP * noise.sqrt() * (stops - passes)).T @ basis.design
+    loc[:used] = (covariance.float() @ pull[..., None])[..., 0]
+    scale[:used] = torch.linalg.cholesky(covariance)
+    if type(image.labels.prior) is FirstLayer:
+        return {f"{image.layers.name}.loc": loc, f"{image.layers.name}.scale_tril": scale}
+
+    # Explicit layers can also be pushed over their thresholds, one superpixel at a time.
+    layers, side = loc[:, 1:] @ basis.loadings.T, (stops - passes).T
+    shortfall = (basis.noise.sqrt() - side * (loc[:used, :1] - layers[:used])).clamp(min=0)
+    layers[:used] -= side * shortfall
+    return {
+        f"{image.sticks.name}.loc": loc[:, 0],
+        f"{image.sticks.name}.scale": scale[:, 0, 0],
+        f"{image.layers.name}.loc": layers,
+        f"{image.layers.name}.scale": basis.precision_diagonal.rsqrt().expand_as(layers),
+    }
+
+
+def _resting_thresholds(site: Site) -> tuple[Tensor, Tensor]:
+    """The means and standard deviations of Gaussians close to the thresholds' prior."""
+    mean, spread = torch.zeros_like(site.value), torch.ones_like(site.value)
+    for _ in range(3):
+        term = threshold_term(site.prior, mean, spread)
+        precision = term.curvature.clamp(min=0.1)
+        mean, spread = mean + term.slope / precision, precision.rsqrt()
+    return mean, spread

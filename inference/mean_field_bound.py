@@ -1,0 +1,23 @@
+"""The ELBO of `HPYGuide`'s regions and its closed-form update (thesis 5.3.3 and 5.3.4)."""
+
+from torch import Tensor
+
+from dpyseg.guides import HPYGuide
+from dpyseg.guides.base import expected_log_weights, prior_concentration
+from dpyseg.inference.pieces import RegionBound, conjugate, dirichlet_kl, exp, stick_counts, total
+from dpyseg.models.structure import ImageStructure
+
+
+def mean_field_bound(guide: HPYGuide, image: ImageStructure, log_likelihood: Tensor) -> RegionBound:
+    assert image.sticks
+    sticks, prior = guide.concentration(image.sticks), prior_concentration(image.sticks)
+    log_weights = expected_log_weights(sticks)
+    # The responsibilities are at their optimum, so no gradient needs to flow through them.
+    log_responsibilities = (log_weights + log_likelihood).detach().log_softmax(-1)
+    responsibilities = exp(log_responsibilities)
+    terms = {
+        "labels": total(responsibilities * (log_weights - log_responsibilities)),
+        "sticks": -dirichlet_kl(sticks, prior),
+    }
+    update = conjugate(sticks, prior + stick_counts(responsibilities.sum(0)))
+    return RegionBound(terms, responsibilities, update)

@@ -1,0 +1,41 @@
+"""The optimiser that takes the steps which `FastELBO` works out."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor
+from torch.distributions import transform_to
+
+from dpyseg.inference.pieces import Update
+
+
+class NaturalGradient(PyroOptim):
+    """Natural-gradient steps for a guide's Gaussians, and exact updates for its conjugate factors.
+
+    Any other parameter, such as a model's learned hyperparameter, takes an Adam step. Use it as::
+
+        optim = NaturalGradient()
+        svi = SVI(model, guide, optim, FastELBO(optim))
+    """
+
+    def __init__(self, step_size: float = 0.7, learning_rate: float = 0.1) -> None:
+        if not 0 < step_size <= 1:
+            raise ValueError(f"step_size must lie in (0, 1], not {step_size!r}")
+        super().__init__(torch.optim.Adam, {"lr": learning_rate, "betas": (0.7, 0.95)})
+        self.step_size = step_size
+        self.pending: list[Update] | None = None
+
+    def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
+        if self.pending is None:
+            raise ValueError("NaturalGradient needs FastELBO(this optimiser) as the loss")
+        updates, self.pending = self.pending, None
+        others = set(params)
+        with torch.no_grad():
+            # Work out every step before taking any: each must see the old values of the others.
+            for param, value, constraint in [a for update in updates for a in update(self.step_size)]:
+                stored = param.unconstrained()  # type: ignore[attr-defined]
+                stored.copy_(transform_to(constraint).inv(value))
+                others.discard(stored)
+        super().__call__([param for param in others if param.grad is not None], *args, **kwargs)

@@ -1,0 +1,42 @@
+"""The choices that a fit can be given."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from dpyseg.guides import Guide
+from dpyseg.inference.run import Callback
+from dpyseg.models.settings import check_count, check_positive
+from dpyseg.models.structure import Program
+
+Init = str | np.ndarray | Sequence[np.ndarray] | Mapping[str, Tensor] | None
+
+
+def check_seed(seed: object) -> None:
+    if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
+        raise ValueError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """See `dpyseg.fit`."""
+
+    guide: type[Guide] | Program | None = None
+    optim: PyroOptim | None = None
+    loss: Any = None
+    steps: int | None = None
+    init: Init = None
+    tolerance: float = 1e-3
+    callback: Callback | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_seed(self.seed)
+        check_positive("tolerance", self.tolerance)
+        if self.steps is not None:
+            check_count("steps", self.steps, 10**9)

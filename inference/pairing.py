@@ -1,0 +1,59 @@
+"""Choosing a guide for a model, and keeping both at their fitted parameters afterwards."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pyro import poutine
+from pyro.distributions.constraints import Constraint
+from pyro.infer import config_enumerate
+from pyro.infer.autoguide import AutoNormal
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from dpyseg.guides import DPYGuide, Guide, HPYGuide, ThesisGuide
+from dpyseg.guides.base import unique_prefix
+from dpyseg.models.layers import LayeredModel
+from dpyseg.models.structure import Program, structure_of
+from dpyseg.preprocessing.data import Data
+
+
+def pair(model: Program, guide: type[Guide] | Program | None, data: Data) -> tuple[Program, Program]:
+    """The model in the form that its guide needs, and that guide."""
+    if isinstance(model, type):
+        raise TypeError(f"pass a model, such as {model.__name__}(), and not its class")
+    family = guide if isinstance(guide, type) else type(guide)
+    if isinstance(model, LayeredModel) and issubclass(family, ThesisGuide) and not model.explicit_layers:
+        model = replace(model, explicit_layers=True)
+    structure = structure_of(model, data)
+    if guide is None:
+        guide = next((g for g in (DPYGuide, ThesisGuide, HPYGuide) if g.suits(structure)), None)
+
+    if isinstance(guide, type) and issubclass(guide, Guide):
+        guide = guide(model)
+    if isinstance(guide, Guide):
+        guide = guide.starting_at(guide.initial, model)
+        guide.structure(data)  # refuses a model that it does not suit
+        unguided = structure.others
+    else:
+        unguided = list(structure.sites.values())
+    discrete = [s.name for s in unguided if not s.observed and s.prior.has_enumerate_support]
+    if guide is None or isinstance(guide, type):
+        guide = (guide or AutoNormal)(poutine.block(model, hide=discrete) if discrete else model)
+    # Discrete sites that the guide leaves out are summed over exactly.
+    return (config_enumerate(model) if discrete else model), guide
+
+
+class FittedParams(Messenger):
+    """Gives a program's parameters their fitted values, under names that no other fit shares."""
+
+    def __init__(self, params: Mapping[str, Tensor], constraints: Mapping[str, Constraint]) -> None:
+        super().__init__()
+        self.params, self.constraints, self.prefix = params, constraints, unique_prefix()
+
+    def _pyro_param(self, message: Any) -> None:
+        name = message["name"]
+        if name in self.params:
+            message["name"] = self.prefix + name
+            message["args"] = (message["name"], self.params[name].clone)
+            message["kwargs"]["constraint"] = self.constraints[name]

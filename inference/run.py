@@ -1,0 +1,87 @@
+"""One SVI optimisation, in a parameter store of its own."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import fmean, stdev
+from typing import Any
+
+import pyro
+from pyro.infer import SVI
+from pyro.optim import PyroOptim
+
+from dpyseg.inference.natural_gradient import NaturalGradient
+from dpyseg.models.structure import Program
+from dpyseg.preprocessing.data import Data
+
+#: Called after every SVI step, with that step's number within its start and its ELBO.
+Callback = Callable[[int, float], None]
+
+WINDOW = 3  # natural-gradient steps over which the ELBO is averaged
+
+
+class Run:
+    """SVI that can be paused. `tolerance` is the gain in nats per step that counts as none."""
+
+    def __init__(
+        self,
+        model: Program,
+        guide: Program,
+        data: Data,
+        optim: PyroOptim,
+        loss: Any,
+        tolerance: float,
+        callback: Callback | None = None,
+    ) -> None:
+        self.model, self.guide, self.data = model, guide, data
+        self.optim, self.tolerance, self.callback = optim, tolerance, callback
+        self.history: list[float] = []
+        self.converged = False
+        self.store: Any = {"params": {}, "constraints": {}}
+        self._svi = SVI(model, guide, optim, loss)
+        self._slowed_at: int | None = None
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Make this run's parameters the ones in Pyro's store."""
+        with pyro.get_param_store().scope(self.store):
+            yield
+
+    @property
+    def level(self) -> float:
+        """The latest ELBO, a little smoothed."""
+        return fmean(self.history[-2:]) if self.history else -math.inf
+
+    def advance(self, until: int) -> None:
+        """Step until the run has converged or has taken `until` steps in all."""
+        natural = isinstance(self.optim, NaturalGradient)
+        with self.scope():
+            while len(self.history) < until and not self.converged:
+                self.history.append(-self._svi.step(self.data))
+                if not math.isfinite(self.history[-1]):
+                    raise FloatingPointError(f"the ELBO is {self.history[-1]} at step {len(self.history)}")
+                if self.callback:
+                    self.callback(len(self.history) - 1, self.history[-1])
+                if natural:
+                    self._watch_plateau()
+        if not natural:
+            self.converged = self._has_levelled_off()
+
+    def _watch_plateau(self) -> None:
+        """At the first plateau shorten the steps, whose noise may be its cause; stop at the next."""
+        recent = self.history[self._slowed_at or 0 :][-2 * WINDOW :]
+        if len(recent) < 2 * WINDOW:
+            return
+        if fmean(recent[WINDOW:]) - fmean(recent[:WINDOW]) < WINDOW * self.tolerance:
+            self.converged = self._slowed_at is not None
+            self._slowed_at = len(self.history) - WINDOW + 1
+            self.optim.step_size /= 2  # type: ignore[attr-defined]
+
+    def _has_levelled_off(self) -> bool:
+        """Whether the last fifth of a noisy history gained nothing clear over the fifth before."""
+        window = len(self.history) // 5
+        if window < 10:
+            return False
+        before, after = self.history[-2 * window : -window], self.history[-window:]
+        noise = stdev(after) * math.sqrt(2 / window)
+        return fmean(after) - fmean(before) < 3 * noise + 10 * self.tolerance

@@ -1,0 +1,137 @@
+"""Fitting a model to data, and the record of that fit."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyro
+from torch import Tensor
+
+from dpyseg.guides import Guide
+from dpyseg.inference.elbo import objections
+from dpyseg.inference.options import Options
+from dpyseg.inference.pairing import FittedParams, pair
+from dpyseg.inference.run import Run
+from dpyseg.inference.search import Search
+from dpyseg.inference.summary import Summary, summarise
+from dpyseg.models.base import prefixed
+from dpyseg.models.dpy import DPY
+from dpyseg.models.randomness import seeded
+from dpyseg.models.structure import Program, Structure, is_declaration, structure_of
+from dpyseg.preprocessing.data import Data
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Solution(Summary):
+    model: Program  #: with any learned hyperparameters at their fitted values
+    guide: Program  #: at its fitted parameters
+    data: Data
+    params: dict[str, Tensor]
+    history: list[float]  #: the ELBO before each step of the winning start
+    start_elbos: list[float]  #: where each start stood when it ended or was dropped
+    converged: bool
+    notes: list[str]  #: what the user should know: a fallback, no convergence, too few layers
+    seconds: float
+    #: What was asked for, so that the fit can be repeated with other seeds or data.
+    declared: Program
+    options: Options
+
+
+def solve(model: Program, data: Data, options: Options) -> Solution:
+    if not isinstance(data, Data):
+        raise TypeError(f"data must be what dpyseg.preprocess returns, not {type(data).__name__}")
+    started = time.perf_counter()
+    with seeded(options.seed), pyro.get_param_store().scope():
+        paired, guide = pair(model, options.guide, data)
+        structure = structure_of(paired, data)
+        if _separable(paired, guide, structure, options):
+            assert isinstance(guide, Guide)
+            solution = _joined([solve(model, Data([scene]), options) for scene in data], guide, data)
+            return replace(solution, seconds=time.perf_counter() - started)
+        search = Search(paired, guide, data, structure, options)
+        run = search.best()
+        summary = summarise(run)
+    return Solution(
+        **vars(summary),
+        **_fitted(run, structure),
+        data=data,
+        history=run.history,
+        start_elbos=[each.level for each in search.runs],
+        converged=run.converged,
+        notes=_notes(run, summary, structure, options),
+        seconds=time.perf_counter() - started,
+        declared=model,
+        options=options,
+    )
+
+
+def _fitted(run: Run, structure: Structure) -> dict[str, Any]:
+    """The run's parameters, and a model and guide that carry them out of its store."""
+    with run.scope():
+        stored = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
+    keep = FittedParams(stored, run.store["constraints"])
+    model = keep(run.model) if structure.learned else run.model
+    if not isinstance(run.guide, Guide):
+        return {"model": model, "guide": keep(run.guide), "params": stored}
+    params = {name.removeprefix(run.guide.prefix): value for name, value in stored.items()}
+    return {"model": model, "guide": run.guide.starting_at(params, model), "params": params}
+
+
+def _notes(run: Run, summary: Summary, structure: Structure, options: Options) -> list[str]:
+    notes = []
+    reasons = objections(structure, run.guide)
+    if reasons and options.loss is None:
+        notes.append(f"fitted with the stock TraceEnum_ELBO, which is slower, because {reasons[0]}")
+    if not run.converged:
+        notes.append(f"did not converge in {len(run.history)} steps: raise steps")
+    found = summary.likeliest()
+    for image, labels in zip(structure.images, found.labels, strict=False):
+        if len(np.unique(labels)) == image.size > 1:
+            regions = "layers" if image.layers else "regions"
+            notes.append(f"ran out of {regions}: all {image.size} are in use, so raise truncation or lower detail")
+            break
+    if found.categories:
+        size = summary.category_probs[0].shape[1]
+        used = np.concatenate([own[labels] for own, labels in zip(found.categories, found.labels, strict=True)])
+        if len(np.unique(used)) == size > 1:
+            notes.append(f"ran out of categories: all {size} are in use, so raise category_truncation")
+    return notes
+
+
+def _separable(model: Program, guide: Program, structure: Structure, options: Options) -> bool:
+    """Whether the images share nothing, so that each can keep its own best start."""
+    return (
+        len(structure.images) > 1
+        and isinstance(model, DPY)
+        and is_declaration(model)
+        and not structure.learned
+        and isinstance(guide, Guide)
+        and not guide.initial
+        and options.optim is None
+        and options.loss is None
+        and isinstance(options.init, str | None)
+    )
+
+
+def _joined(parts: list[Solution], guide: Guide, data: Data) -> Solution:
+    """The fits of single images, as one fit of them all."""
+    named = [(prefix, part) for (prefix, _), part in zip(prefixed(data), parts, strict=True)]
+    params = {prefix + name: value for prefix, part in named for name, value in part.params.items()}
+    steps = range(max(len(part.history) for part in parts))
+    elbo = sum(part.elbo for part in parts)
+    return replace(
+        parts[0],
+        elbo=elbo,
+        elbo_error=sum(part.elbo_error**2 for part in parts) ** 0.5,
+        terms={name: sum(part.terms[name] for part in parts) for name in parts[0].terms},
+        responsibilities=[part.responsibilities[0] for part in parts],
+        model=guide.model,
+        guide=guide.starting_at(params),
+        data=data,
+        params=params,
+        history=[sum(p.history[min(step, len(p.history) - 1)] for p in parts) for step in steps],
+        start_elbos=[elbo],
+        converged=all(part.converged for part in parts),
+        notes=[f"{prefix[:-1]}: {note}" for prefix, part in named for note in part.notes],
+    )

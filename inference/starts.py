@@ -1,0 +1,118 @@
+"""Labellings from which fits begin."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpyseg.inference.grouping import Evidence
+from dpyseg.models.structure import ImageStructure, Structure
+from dpyseg.preprocessing.data import Data
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.merging import by_area, connected_segments, merge_by_contour
+
+CONTOUR_THRESHOLDS = (0.2, 0.26, 0.33, 0.42)
+SMALLEST_REGION = 0.003  # as a share of the image
+MOST_CLUSTERS = 24
+LAYER_COST = 15.0  # roughly the nats that the layer of a small region costs
+STRATEGIES = ("auto", "contours", "appearance", "kmeans")
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """The region of each superpixel of each image and, in a hierarchy, each region's category."""
+
+    labels: list[np.ndarray]
+    categories: list[np.ndarray] | None = None
+
+    def same_as(self, other: "Start") -> bool:
+        mine, theirs = (start.labels + (start.categories or []) for start in (self, other))
+        return all(map(np.array_equal, mine, theirs))
+
+    def simpler_than(self, other: "Start") -> bool:
+        """Whether this needs fewer regions or categories. An empty one before the last counts."""
+        return self._size() < other._size()
+
+    def _size(self) -> int:
+        regions = sum(labels.max() + 1 for labels in self.labels)
+        pairs = zip(self.categories or [], self.labels, strict=False)
+        return regions + max((own[labels].max() for own, labels in pairs), default=0)
+
+
+def contour_starts(graph: Graph, most: int, thresholds: tuple[float, ...] | None = None) -> list[np.ndarray]:
+    """Regions left by merging across contours weaker than each threshold, the largest first."""
+    cuts = merge_by_contour(graph, thresholds or CONTOUR_THRESHOLDS)
+    return [connected_segments(graph, labels, SMALLEST_REGION, most) for labels in cuts]
+
+
+def find_starts(structure: Structure, data: Data, strategy: str, rng: np.random.Generator) -> list[Start]:
+    """Distinct starts by one of the `STRATEGIES`."""
+    if strategy not in STRATEGIES:
+        raise ValueError(f"init must be one of {STRATEGIES}, labels or parameters, not {strategy!r}")
+    options = [
+        _labellings(image, scene.graph, strategy, rng)
+        for image, scene in zip(structure.images, data, strict=True)
+    ]
+    starts: list[Start] = []
+    for number in range(max(map(len, options))):
+        labels = [choices[min(number, len(choices) - 1)] for choices in options]
+        start = with_categories(structure, labels, rng, merge=strategy != "kmeans")
+        if not any(start.same_as(other) for other in starts):
+            starts.append(start)
+    return starts
+
+
+def _labellings(image: ImageStructure, graph: Graph, strategy: str, rng: np.random.Generator) -> list[np.ndarray]:
+    if image.labels.observed:
+        return [image.labels.value.cpu().numpy()]
+    evidence = Evidence.of(image)
+    if strategy == "kmeans":
+        return [by_area(evidence.kmeans(image.size, rng), graph.areas)]
+    follows_contours = image.basis is not None and graph.contours.any()
+    if strategy == "contours" or (strategy == "auto" and follows_contours):
+        return contour_starts(graph, image.size)
+    views = [evidence]
+    if image.basis is not None:  # neighbours probably share a region, and so can pool their counts
+        neighbours = graph.adjacency(np.ones(len(graph.edges)))
+        views.append(evidence.like(evidence.counts + neighbours @ evidence.counts / 2))
+    clusterings = [view.kmeans(min(image.size, MOST_CLUSTERS), rng) for view in views]
+    labellings = [evidence.merged(labels) for labels in clusterings]
+    labellings.append(evidence.merged(clusterings[-1], LAYER_COST))
+    return [by_area(labels, graph.areas) for labels in labellings]
+
+
+def with_categories(
+    structure: Structure, labels: Sequence[np.ndarray], rng: np.random.Generator, merge: bool = True
+) -> Start:
+    """Complete a start by grouping the regions of all images, if the model has categories."""
+    site = structure.images[0].categories
+    if site is None:
+        return Start(list(labels))
+    regions, ends = _all_regions(structure, labels)
+    categories = regions.kmeans(site.prior.size, rng)
+    categories = by_area(regions.merged(categories) if merge else categories, np.ones(len(categories)))
+    return Start(list(labels), np.split(categories, ends))
+
+
+def simplified(structure: Structure, data: Data, found: Start) -> Start:
+    """A fit's labelling with its empty classes dropped, like ones merged, and the largest first."""
+    labels = []
+    for image, scene, regions in zip(structure.images, data, found.labels, strict=True):
+        merged = Evidence.of(image).merged(regions, None if image.basis is None else LAYER_COST)
+        labels.append(by_area(merged, scene.graph.areas))
+    if found.categories is None:
+        return Start(labels)
+    inherited = [  # each new region takes the category of most of its superpixels
+        [np.bincount(categories[old[new == region]]).argmax() for region in range(new.max() + 1)]
+        for categories, old, new in zip(found.categories, found.labels, labels, strict=True)
+    ]
+    regions, ends = _all_regions(structure, labels)
+    merged = regions.merged(np.concatenate(inherited))
+    return Start(labels, np.split(by_area(merged, np.ones(len(merged))), ends))
+
+
+def _all_regions(structure: Structure, labels: Sequence[np.ndarray]) -> tuple[Evidence, np.ndarray]:
+    """The evidence of every region of every image, and where each image's regions end."""
+    pooled = [Evidence.of(image).pooled(own) for image, own in zip(structure.images, labels, strict=True)]
+    counts = [evidence.counts for evidence in pooled]
+    return pooled[0].like(np.concatenate(counts)), np.cumsum([len(rows) for rows in counts])[:-1]

@@ -1,0 +1,41 @@
+"""The dependent Pitman-Yor model of one image (thesis section 6)."""
+
+from dataclasses import dataclass
+
+import pyro
+
+from dpyseg.models.base import Values, prefixed
+from dpyseg.models.layers import LayeredModel
+from dpyseg.preprocessing.data import Data
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPY(LayeredModel):
+    """Spatially coherent segments with power-law sizes. Several images are each on their own.
+
+    For layers k = 1 ... K and superpixels i = 1 ... N::
+
+        v_k         ~ Beta(1 - discount, concentration + k discount),   v_K = 1
+        threshold_k = Phi^-1(v_k)
+        u_k         ~ GP(0, kernel),  as A w_k + sqrt(psi) eps_k
+        label_i     = min{k : u_ki < threshold_k}
+        theta_k     ~ Dirichlet(rho)                                    for each histogram
+        x_i         ~ Mult(theta[label_i]) ** tau
+
+    The sites are ``thresholds`` (K-1,), ``weights`` (K-1, R), ``labels`` (N,), and for each
+    histogram, say colour, ``colour_appearance`` (K, V) and the observed ``colour`` (N, V).
+    """
+
+    def __call__(self, data: Data) -> Values:
+        names, values = self.observed(data), {}
+        for prefix, scene in prefixed(data):
+            appearance = self.sample_appearance(prefix, "regions", self.truncation, names, [scene])
+            regions, drawn = self.region_prior(prefix, scene)
+            superpixels = pyro.plate(prefix + "superpixels", len(scene), dim=-1)
+            with superpixels:
+                labels = pyro.sample(prefix + "labels", regions)
+                self.observe(prefix, scene, appearance, labels)
+            drawn |= {f"{name}_appearance": value for name, value in appearance.items()}
+            drawn |= {"labels": labels, "superpixels": superpixels}
+            values |= {prefix + name: value for name, value in drawn.items()}
+        return values

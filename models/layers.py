@@ -1,0 +1,66 @@
+"""Thresholded Gaussian-process layers: the spatial prior on regions (thesis 6.1)."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import Normal
+
+from dpyseg.models.base import Model, Values
+from dpyseg.models.basis import Basis
+from dpyseg.models.distributions import Choice, FirstLayer, FirstUnderThreshold, GaussianLayer, StickBreaking
+from dpyseg.models.kernels import ContourKernel, Kernel, NotPositiveDefinite
+from dpyseg.preprocessing.data import Scene
+from dpyseg.preprocessing.graph import Graph
+
+_BASES: WeakKeyDictionary[Graph, tuple[Kernel, Basis]] = WeakKeyDictionary()
+
+
+def basis_of(kernel: Kernel, graph: Graph) -> Basis:
+    """The kernel's basis on a graph. The latest is remembered, unless it has learned settings."""
+    if graph in _BASES and _BASES[graph][0] is kernel:
+        return _BASES[graph][1]
+    with poutine.trace(param_only=True) as learned:
+        basis = kernel.basis(graph)
+    if not learned.trace.nodes:
+        _BASES[graph] = kernel, basis
+    return basis
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayeredModel(Model):
+    """A model whose regions come from layers: a superpixel joins the first under its threshold."""
+
+    kernel: Kernel = ContourKernel()
+    #: Sample each layer's value u at every superpixel, as the thesis does, in place of its
+    #: weights w. The model is the same; the thesis's guide needs this form.
+    explicit_layers: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            with pyro.get_param_store().scope(), poutine.block():
+                self.kernel.basis(Graph.grid(6, 6))
+        except (NotPositiveDefinite, NotImplementedError):
+            raise
+        except Exception:  # a kernel made for one image is checked when it meets that image
+            pass
+
+    def region_prior(self, prefix: str, scene: Scene) -> tuple[Choice, Values]:
+        """Sample an image's thresholds and layers; return the distribution of its labels."""
+        count = self.truncation - 1  # the last region takes all that is left, and needs no layer
+        if count == 0:
+            return StickBreaking(torch.empty(0, device=scene.device)), {}
+        basis = basis_of(self.kernel, scene.graph).to(scene.device)
+        with scene.device:
+            prior = self.sticks.thresholds(count, "region")
+        with pyro.plate(prefix + "depths", count, dim=-1):
+            thresholds = pyro.sample(prefix + "thresholds", prior)
+            if self.explicit_layers:
+                layers = pyro.sample(prefix + "layers", GaussianLayer(basis))
+                return FirstUnderThreshold(thresholds, layers), {"thresholds": thresholds, "layers": layers}
+            white = Normal(basis.noise.new_zeros(basis.rank), 1.0).to_event(1)
+            weights = pyro.sample(prefix + "weights", white)
+            return FirstLayer(thresholds, weights, basis), {"thresholds": thresholds, "weights": weights}

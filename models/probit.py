@@ -1,0 +1,28 @@
+"""The normal distribution function in log space, accurate far into both tails."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_FAR = 12.0  # beyond this, erfc comes close to the end of float32
+
+
+def log_normal_density(x: Tensor) -> Tensor:
+    return -0.5 * x.square() - 0.5 * math.log(2 * math.pi)
+
+
+def log_probit(x: Tensor) -> tuple[Tensor, Tensor]:
+    """ln Phi(x) and ln Phi(-x).
+
+    Several times faster than two calls of `torch.special.log_ndtr`, whose float32 gradient
+    also drifts in the tail. Past 12 the tail falls as phi(x) / x, which is within 0.007 nats.
+    """
+    negative = x < 0
+    size = torch.where(negative, -x, x)  # `abs` would have no gradient at zero
+    near = size.clamp(max=_FAR)
+    far = size.clamp(min=_FAR)
+    tail = torch.erfc(near * math.sqrt(0.5)) / 2
+    small = tail.log() - (far.square() - _FAR**2) / 2 - (far / _FAR).log()
+    large = torch.log1p(-tail)
+    return torch.where(negative, small, large), torch.where(negative, large, small)

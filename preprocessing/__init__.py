@@ -1,0 +1,25 @@
+"""From pixels to contours, superpixels, their graph and their histograms."""
+
+from dpyseg.preprocessing.data import Data, Scene
+from dpyseg.preprocessing.features import Colour, Embedding, Feature, Texture
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.picture import Picture
+from dpyseg.preprocessing.pipeline import preprocess
+from dpyseg.preprocessing.reading import ImageError, read_image
+from dpyseg.preprocessing.superpixels import Superpixels, Watershed
+
+__all__ = [
+    "Colour",
+    "Data",
+    "Embedding",
+    "Feature",
+    "Graph",
+    "ImageError",
+    "Picture",
+    "Scene",
+    "Superpixels",
+    "Texture",
+    "Watershed",
+    "preprocess",
+    "read_image",
+]

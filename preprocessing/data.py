@@ -1,0 +1,92 @@
+"""The data that models observe."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.picture import Picture, stretch
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    """One image: its superpixel graph, and an (N, V) matrix of word counts per histogram."""
+
+    graph: Graph
+    counts: Mapping[str, Tensor]
+    picture: Picture | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.counts:
+            raise ValueError("counts must hold at least one histogram")
+        checked = {name: self._checked(name, value) for name, value in self.counts.items()}
+        object.__setattr__(self, "counts", checked)
+
+    def __len__(self) -> int:
+        return len(self.graph)
+
+    def __repr__(self) -> str:
+        words = ", ".join(f"{name}: {x.shape[1]} words" for name, x in self.counts.items())
+        return f"Scene({len(self)} superpixels, {words})"
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.counts.values())).device
+
+    def paint(self, values: np.ndarray) -> np.ndarray:
+        """Spread one value per superpixel over its pixels, at the input's size."""
+        painted = np.asarray(values)[self.graph.index]
+        return painted if self.picture is None else stretch(painted, self.picture.size)
+
+    def _checked(self, name: str, value: ArrayLike | Tensor) -> Tensor:
+        counts = (value if isinstance(value, Tensor) else torch.tensor(np.array(value))).float()
+        if counts.ndim != 2 or len(counts) != len(self) or counts.shape[1] == 0:
+            raise ValueError(
+                f"counts[{name!r}] needs a row for each of {len(self)} superpixels "
+                f"and a column per word, not shape {tuple(counts.shape)}"
+            )
+        if (counts < 0).any():
+            raise ValueError(f"counts[{name!r}] has negative counts")
+        if (counts.frac() != 0).any():  # true of NaN and infinity too
+            raise ValueError(f"counts[{name!r}] must be whole numbers")
+        return counts
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """One or more scenes whose histograms count the same words."""
+
+    scenes: Sequence[Scene]
+    #: For each histogram, the (words, D) descriptors that its columns stand for.
+    vocabulary: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scenes", tuple(self.scenes))
+        if not self.scenes:
+            raise ValueError("data needs at least one image")
+        words = [{name: x.shape[1] for name, x in scene.counts.items()} for scene in self]
+        for number, found in enumerate(words):
+            if found != words[0]:
+                raise ValueError(f"image {number} has the histograms {found}; image 0 has {words[0]}")
+
+    def __len__(self) -> int:
+        return len(self.scenes)
+
+    def __iter__(self) -> Iterator[Scene]:
+        return iter(self.scenes)
+
+    def __getitem__(self, number: int) -> Scene:
+        return self.scenes[number]
+
+    def with_counts(self, counts: Sequence[Mapping[str, Tensor]]) -> "Data":
+        """The same images with other counts."""
+        scenes = [replace(scene, counts=new) for scene, new in zip(self, counts, strict=True)]
+        return replace(self, scenes=scenes)
+
+    def to(self, device: str | torch.device) -> "Data":
+        """The same data with its counts on `device`. Models compute wherever the counts are."""
+        return self.with_counts([{name: x.to(device) for name, x in s.counts.items()} for s in self])

@@ -1,0 +1,61 @@
+"""Features: per-pixel descriptors, quantised into words and counted in each superpixel."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from skimage.color import rgb2lab
+
+from dpyseg.preprocessing.filters import filter_responses
+from dpyseg.preprocessing.picture import Picture
+
+MAX_WORDS = 4096
+
+
+@dataclass(frozen=True)
+class Feature(ABC):
+    """Subclass this and write `describe`. The histogram takes the class's name, in lower case."""
+
+    words: int = 32
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.words, int) or not 2 <= self.words <= MAX_WORDS:
+            raise ValueError(f"words must be a whole number from 2 to {MAX_WORDS}, not {self.words!r}")
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @abstractmethod
+    def describe(self, picture: Picture) -> np.ndarray:
+        """Descriptors (rows, columns, D), on a grid of any size that spans the picture."""
+
+
+@dataclass(frozen=True)
+class Colour(Feature):
+    """CIELAB colour, with lightness turned down so that shading splits fewer objects."""
+
+    lightness: float = 0.5
+
+    def describe(self, picture: Picture) -> np.ndarray:
+        lab = rgb2lab(picture.rgb[::2, ::2].astype(np.float32) / 255)
+        return lab * np.array([self.lightness, 1, 1], np.float32)
+
+
+@dataclass(frozen=True)
+class Texture(Feature):
+    """Textons: responses of the filter bank of thesis 3.2.2."""
+
+    def describe(self, picture: Picture) -> np.ndarray:
+        responses = filter_responses(picture.rgb, stride=2)
+        # Without compression a few strong edges would take most of the words.
+        norms = np.sqrt(np.einsum("hwd,hwd->hw", responses, responses))[..., None] + 1e-4
+        return responses * (np.log1p(norms / 0.03) / norms)
+
+
+@dataclass(frozen=True)
+class Embedding(Feature):
+    """The contour network's embedding, in which the pixels of one segment lie close together."""
+
+    def describe(self, picture: Picture) -> np.ndarray:
+        return picture.embedding

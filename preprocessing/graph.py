@@ -1,0 +1,70 @@
+"""Superpixels as a graph: their sizes, their centres, and the borders between them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+MAX_SUPERPIXELS = 50_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """N superpixels and the E borders between neighbours."""
+
+    index: np.ndarray  #: (h, w) the superpixel of each pixel, from 0 to N - 1
+    areas: np.ndarray  #: (N,) in pixels
+    centres: np.ndarray  #: (N, 2) row and column, in units of sqrt(h w)
+    edges: np.ndarray  #: (E, 2) neighbours, the lower index first
+    lengths: np.ndarray  #: (E,) border lengths in pixels
+    contours: np.ndarray  #: (E,) mean contour strength on each border, from 0 to 1
+
+    def __len__(self) -> int:
+        return len(self.areas)
+
+    def __repr__(self) -> str:
+        return f"Graph({len(self)} superpixels, {len(self.edges)} edges)"
+
+    @classmethod
+    def from_superpixels(cls, superpixels: np.ndarray, contours: np.ndarray | None = None) -> "Graph":
+        """Build the graph of an integer label image. Superpixels are numbered in order of id."""
+        superpixels = np.asarray(superpixels)
+        if superpixels.ndim != 2 or superpixels.dtype.kind not in "iu" or superpixels.size == 0:
+            raise ValueError(
+                "superpixels must be an (H, W) array of integers, "
+                f"not {superpixels.dtype} of shape {superpixels.shape}"
+            )
+        contours = np.zeros(superpixels.shape) if contours is None else np.asarray(contours)
+        if contours.shape != superpixels.shape or not ((contours >= 0) & (contours <= 1)).all():
+            raise ValueError(f"contours must have shape {superpixels.shape} and lie in [0, 1]")
+        ids, index, areas = np.unique(superpixels, return_inverse=True, return_counts=True)
+        if len(ids) > MAX_SUPERPIXELS:
+            raise ValueError(f"{len(ids):,} superpixels; the limit is {MAX_SUPERPIXELS:,}")
+        sums = [np.bincount(index.ravel(), axis.ravel() + 0.5) for axis in np.indices(index.shape)]
+        centres = np.stack(sums, axis=1) / areas[:, None] / np.sqrt(index.size)
+        return cls(index.astype(np.int32), areas, centres, *_borders(index, contours, len(ids)))
+
+    @classmethod
+    def grid(cls, rows: int, columns: int, cell: int = 1) -> "Graph":
+        """Square superpixels of side `cell`, with no contours."""
+        cells = np.arange(rows * columns).reshape(rows, columns)
+        return cls.from_superpixels(cells.repeat(cell, 0).repeat(cell, 1))
+
+    def adjacency(self, weights: np.ndarray) -> sparse.csr_array:
+        """The symmetric (N, N) matrix with one weight per edge."""
+        upper = sparse.csr_array((weights, tuple(self.edges.T)), shape=(len(self), len(self)))
+        return upper + upper.T
+
+
+def _borders(
+    index: np.ndarray, contours: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    keys, strengths = [], []
+    for near, far in ((np.s_[:-1], np.s_[1:]), (np.s_[:, :-1], np.s_[:, 1:])):
+        crossing = index[near] != index[far]
+        a, b = index[near][crossing], index[far][crossing]
+        keys.append(np.minimum(a, b) * count + np.maximum(a, b))
+        strengths.append(np.maximum(contours[near][crossing], contours[far][crossing]))
+    pairs, edge, lengths = np.unique(np.concatenate(keys), return_inverse=True, return_counts=True)
+    totals = np.bincount(edge, np.concatenate(strengths))
+    return np.stack(np.divmod(pairs, count), axis=1), lengths, totals / lengths
