@@ -16,8 +16,9 @@ from dpyseg.inference.options import Init, Options, check_seed
 from dpyseg.inference.run import Callback
 from dpyseg.inference.solution import Solution, solve
 from dpyseg.models.randomness import seeded
+from dpyseg.models.reading import structure_of
 from dpyseg.models.settings import check_count
-from dpyseg.models.structure import Program, structure_of
+from dpyseg.models.structure import Program
 from dpyseg.preprocessing import Data
 
 

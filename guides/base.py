@@ -21,7 +21,8 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from dpyseg.models.distributions import log_stick_weights
-from dpyseg.models.structure import ImageStructure, Program, Site, Structure, structure_of
+from dpyseg.models.reading import structure_of
+from dpyseg.models.structure import ImageStructure, Program, Site, Structure
 from dpyseg.preprocessing.data import Data
 
 _numbers = itertools.count()
@@ -54,7 +55,8 @@ def prior_concentration(site: Site) -> Tensor:
 class Sampler:
     """Samples a model's sites in the model's own plates, leaving out those that it observes."""
 
-    def __init__(self) -> None:
+    def __init__(self, enumerate_choices: bool) -> None:
+        self._enumerate_choices = enumerate_choices
         self._plates: dict[str, pyro.plate] = {}
 
     def plates(self, site: Site) -> ExitStack:
@@ -68,9 +70,9 @@ class Sampler:
     def __call__(self, site: Site, distribution: Any) -> Tensor:
         if site.observed:
             return site.value
-        discrete = distribution.has_enumerate_support
+        summed = self._enumerate_choices and distribution.has_enumerate_support
         with self.plates(site):
-            return pyro.sample(site.name, distribution, infer={"enumerate": "parallel"} if discrete else {})
+            return pyro.sample(site.name, distribution, infer={"enumerate": "parallel"} if summed else {})
 
 
 class Guide(ABC):
@@ -118,7 +120,8 @@ class Guide(ABC):
         return structure
 
     def __call__(self, data: Data) -> None:
-        structure, sample = self.structure(data), Sampler()
+        structure = self.structure(data)
+        sample = Sampler(enumerate_choices=not structure.couplings)
         for site in structure.others:
             if not (site.observed or site.prior.has_enumerate_support):
                 sample(site, self._unconstrained_normal(site))
@@ -174,6 +177,12 @@ class Guide(ABC):
             return (site.value != torch.arange(site.prior.size, device=site.value.device)).float() * -1e4
         return self.category_logits(site).log_softmax(-1)
 
+    def expected_log_frequencies(self, image: ImageStructure) -> Tensor:
+        """(K,): E ln of each category's stick-breaking weight."""
+        if image.category_sticks is None:
+            return torch.zeros(1, device=image.labels.value.device)
+        return expected_log_weights(self.concentration(image.category_sticks))
+
     def expected_log_words(self, structure: Structure) -> dict[Site, Tensor]:
         """(K, V): E ln theta for each appearance site."""
         return {
@@ -187,7 +196,7 @@ class Guide(ABC):
         words = torch.cat([log_words[histogram.appearance] for histogram in image.histograms], 1)
         if image.categories:
             words = self.category_log_probs(image.categories).exp() @ words
-        return evidence @ words.T
+        return sum(image.potentials, evidence @ words.T)
 
     def _unconstrained_normal(self, site: Site) -> TransformedDistribution:
         transform = biject_to(site.prior.support)

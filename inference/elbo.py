@@ -10,7 +10,7 @@ from pyro.infer import ELBO
 from torch import Tensor
 
 from dpyseg.guides import DPYGuide, Guide, HPYGuide, ThesisGuide
-from dpyseg.guides.base import expected_log_weights, prior_concentration
+from dpyseg.guides.base import prior_concentration
 from dpyseg.inference.joint_bound import joint_bound
 from dpyseg.inference.mean_field_bound import mean_field_bound
 from dpyseg.inference.natural_gradient import NaturalGradient
@@ -25,7 +25,8 @@ from dpyseg.inference.pieces import (
     total,
 )
 from dpyseg.inference.thesis_bound import thesis_bound
-from dpyseg.models.structure import ImageStructure, Program, Site, Structure, structure_of
+from dpyseg.models.reading import structure_of
+from dpyseg.models.structure import ImageStructure, Program, Site, Structure
 from dpyseg.preprocessing.data import Data
 
 # Keyed by the method that defines the family, so that a subclass which overrides it is not
@@ -124,7 +125,7 @@ class _Accounts:
         self.log_words = guide.expected_log_words(structure)
         self.statistics: dict[Site, Any] = defaultdict(float)
         self.sticks = structure.category_sticks
-        self.log_frequencies = expected_log_weights(guide.concentration(self.sticks)) if self.sticks else 0.0
+        self.log_frequencies = guide.expected_log_frequencies(structure.images[0])
         for image in structure.images:
             self._add_image(image)
         for site, counts in self.statistics.items():

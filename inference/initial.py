@@ -13,7 +13,7 @@ from dpyseg.inference.starts import Start
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.models.structure import ImageStructure, Site, Structure
 
-GAP = 0.8  # how far a layer starts from its threshold, on either side
+GAP = 0.4  # how far a layer starts from its threshold, on either side
 TRUST = 0.5  # the precision with which each superpixel asks for that
 
 

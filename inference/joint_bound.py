@@ -6,7 +6,7 @@ s_ik = (threshold_k - a_i w_k) / sqrt(psi_i). With the optimal conditional on it
     E ln sum_k p(label = k | s_i) exp(l_ik)
 
 to the bound, where l is the expected log likelihood. That expectation is the only part that is
-estimated, from an antithetic pair of draws of each margin.
+estimated, from antithetic pairs of draws of each margin.
 """
 
 import torch
@@ -30,15 +30,17 @@ from dpyseg.models.distributions import log_stick_weights
 from dpyseg.models.probit import log_probit
 from dpyseg.models.structure import ImageStructure
 
-BIRTH = 4.0  # superpixels that must fall through all layers in use before another is opened
-LONGEST_STEP = 8.0  # of a layer's mean, in its own standard deviations
+BIRTH = 0.004  # the share of the superpixels that must fall through all layers in use before another is opened
+LEAST_PAIRS = 900  # of draws per layer: a small image needs several for each superpixel
+LONGEST_STEP = 2.5  # of a layer's mean, in its own standard deviations
 
 
 def joint_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) -> RegionBound:
     assert image.sticks and image.basis
     loc, scale = guide.gaussians(image)
-    # Autograd needs every region on its own; otherwise the unused ones count as one.
-    used = image.size - 1 if torch.is_grad_enabled() else _layers_in_use(log_likelihood)
+    used = image.size - 1
+    if not (torch.is_grad_enabled() or _last_region_has_a_category(guide, image)):
+        used = _layers_in_use(log_likelihood)
     design = image.basis.design
     mean = design @ loc[:used].T
     spread = torch.linalg.vector_norm(design @ scale[:used], dim=-1).T.contiguous()
@@ -64,9 +66,17 @@ def joint_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) 
 
     spare = image.size - 1 - used
     counted = responsibilities = F.pad(responsibilities, (0, spare))
-    if spare and responsibilities[:, used].sum() < BIRTH:
+    if spare and responsibilities[:, used].mean() < BIRTH:
         counted = F.pad(responsibilities[:, :used], (0, spare + 1))
     return RegionBound(terms, responsibilities, update, counted)
+
+
+def _last_region_has_a_category(guide: DPYGuide, image: ImageStructure) -> bool:
+    """If so, a region that looks like the last one is of the same category, and not unused."""
+    if image.categories is None:
+        return False
+    probs = guide.category_log_probs(image.categories)[-1].exp()
+    return bool((probs - guide.expected_log_frequencies(image).softmax(-1)).abs().max() > 0.2)
 
 
 def _layers_in_use(log_likelihood: Tensor) -> int:
@@ -82,18 +92,20 @@ def _layers_in_use(log_likelihood: Tensor) -> int:
 @torch.no_grad()
 def _expectations(mean: Tensor, spread: Tensor, log_likelihood: Tensor) -> tuple[Tensor, ...]:
     """-KL of the labels, q(label), and the bound's slopes by the margins' means and spreads."""
-    noise = torch.randn_like(mean)
-    margins = torch.stack([mean + spread * noise, mean - spread * noise])
+    pairs = min(-(-LEAST_PAIRS // len(mean)), 32)
+    noise = torch.randn_like(mean.expand(pairs, -1, -1))
+    noise = torch.cat([noise, -noise])
+    margins = torch.addcmul(mean, spread, noise)
     log_stop, log_pass = log_probit(margins)
     log_joint = log_stick_weights(log_stop, log_pass) + log_likelihood
     peak = log_joint.amax(-1, keepdim=True)
     joint = exp(log_joint - peak)
     evidence = joint.sum(-1, keepdim=True)
     conditional = joint / evidence
-    responsibilities = (conditional[0] + conditional[1]) / 2
-    labels = total(evidence.log() + peak) / 2 - total(responsibilities * log_likelihood)
-    above, below = margin_slopes(conditional, margins, log_stop, log_pass) / 2
-    return labels, responsibilities, above + below, (above - below) * noise
+    responsibilities = conditional.mean(0)
+    labels = total(evidence.log() + peak) / len(noise) - total(responsibilities * log_likelihood)
+    slopes = margin_slopes(conditional, margins, log_stop, log_pass)
+    return labels, responsibilities, slopes.mean(0), (slopes * noise).mean(0)
 
 
 def _unused_layers(
@@ -115,7 +127,7 @@ def _move_precision(scale: Tensor, target: Tensor, step_size: float) -> Tensor:
     change = step_size * (scale.mT @ target @ scale - identity)
     # The bound is not concave, so the target may be indefinite. Where the step would take away
     # most of the precision, a second-order term keeps it positive: 1 + c + c^2/2 >= 1/2.
-    unsafe = torch.linalg.cholesky_ex(change + 0.75 * identity).info > 0
+    unsafe = torch.linalg.cholesky_ex(change + 0.7 * identity).info > 0
     change[unsafe] += change[unsafe] @ change[unsafe] / 2
     # Factoring in reverse order gives an upper triangle U, so that scale U'^-1 is lower.
     upper = torch.linalg.cholesky((identity + change).flip(-1, -2)).flip(-1, -2)

@@ -1,6 +1,6 @@
 """The optimiser that takes the steps which `FastELBO` works out."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -14,16 +14,21 @@ from dpyseg.inference.pieces import Update
 class NaturalGradient(PyroOptim):
     """Natural-gradient steps for a guide's Gaussians, and exact updates for its conjugate factors.
 
-    Any other parameter, such as a model's learned hyperparameter, takes an Adam step. Use it as::
+    Any other parameter, such as a model's learned hyperparameter, takes an Adam step: a much
+    shorter one if it is named in `stiff`. Use it as::
 
         optim = NaturalGradient()
         svi = SVI(model, guide, optim, FastELBO(optim))
     """
 
-    def __init__(self, step_size: float = 0.7, learning_rate: float = 0.1) -> None:
+    def __init__(self, step_size: float = 0.5, learning_rate: float = 0.1, stiff: Container[str] = ()) -> None:
         if not 0 < step_size <= 1:
             raise ValueError(f"step_size must lie in (0, 1], not {step_size!r}")
-        super().__init__(torch.optim.Adam, {"lr": learning_rate, "betas": (0.7, 0.95)})
+
+        def adam_settings(name: str) -> dict[str, Any]:
+            return {"lr": learning_rate / (30 if name in stiff else 1), "betas": (0.7, 0.95)}
+
+        super().__init__(torch.optim.Adam, adam_settings)
         self.step_size = step_size
         self.pending: list[Update] | None = None
 

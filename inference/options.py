@@ -1,7 +1,8 @@
 """The choices that a fit can be given."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -40,3 +41,9 @@ class Options:
         check_positive("tolerance", self.tolerance)
         if self.steps is not None:
             check_count("steps", self.steps, 10**9)
+
+    def for_repeat(self) -> "Options":
+        """A copy to fit with again: no callback, and an optimiser and guide that share no state."""
+        guide = self.guide if isinstance(self.guide, Guide) else copy.deepcopy(self.guide)
+        optim, loss = copy.deepcopy((self.optim, self.loss))
+        return replace(self, guide=guide, optim=optim, loss=loss, callback=None)

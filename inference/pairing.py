@@ -14,7 +14,8 @@ from torch import Tensor
 from dpyseg.guides import DPYGuide, Guide, HPYGuide, ThesisGuide
 from dpyseg.guides.base import unique_prefix
 from dpyseg.models.layers import LayeredModel
-from dpyseg.models.structure import Program, structure_of
+from dpyseg.models.reading import structure_of
+from dpyseg.models.structure import Program
 from dpyseg.preprocessing.data import Data
 
 

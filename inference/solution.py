@@ -14,11 +14,12 @@ from dpyseg.inference.options import Options
 from dpyseg.inference.pairing import FittedParams, pair
 from dpyseg.inference.run import Run
 from dpyseg.inference.search import Search
-from dpyseg.inference.summary import Summary, summarise
+from dpyseg.inference.summary import Summary, stock_elbo, summarise
 from dpyseg.models.base import prefixed
 from dpyseg.models.dpy import DPY
 from dpyseg.models.randomness import seeded
-from dpyseg.models.structure import Program, Structure, is_declaration, structure_of
+from dpyseg.models.reading import is_declaration, structure_of
+from dpyseg.models.structure import Program, Structure
 from dpyseg.preprocessing.data import Data
 
 
@@ -41,7 +42,7 @@ class Solution(Summary):
 def solve(model: Program, data: Data, options: Options) -> Solution:
     if not isinstance(data, Data):
         raise TypeError(f"data must be what dpyseg.preprocess returns, not {type(data).__name__}")
-    started = time.perf_counter()
+    started, repeatable = time.perf_counter(), options.for_repeat()
     with seeded(options.seed), pyro.get_param_store().scope():
         paired, guide = pair(model, options.guide, data)
         structure = structure_of(paired, data)
@@ -62,7 +63,7 @@ def solve(model: Program, data: Data, options: Options) -> Solution:
         notes=_notes(run, summary, structure, options),
         seconds=time.perf_counter() - started,
         declared=model,
-        options=options,
+        options=repeatable,
     )
 
 
@@ -82,7 +83,8 @@ def _notes(run: Run, summary: Summary, structure: Structure, options: Options) -
     notes = []
     reasons = objections(structure, run.guide)
     if reasons and options.loss is None:
-        notes.append(f"fitted with the stock TraceEnum_ELBO, which is slower, because {reasons[0]}")
+        loss = type(stock_elbo(structure)).__name__
+        notes.append(f"fitted with the stock {loss}, which is slower, because {reasons[0]}")
     if not run.converged:
         notes.append(f"did not converge in {len(run.history)} steps: raise steps")
     found = summary.likeliest()

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 import torch
-from pyro.infer import TraceEnum_ELBO
+from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO
 from torch.nn import functional as F
 
 from dpyseg.guides import DPYGuide, Guide
@@ -15,7 +15,8 @@ from dpyseg.inference.elbo import FastELBO, objections
 from dpyseg.inference.run import Run
 from dpyseg.inference.starts import Start
 from dpyseg.models.base import prefixed
-from dpyseg.models.structure import Structure, structure_of
+from dpyseg.models.reading import structure_of
+from dpyseg.models.structure import Structure
 
 FAST_REPEATS = 6
 STOCK_REPEATS = 100
@@ -43,7 +44,9 @@ class Summary:
         return [r @ d for r, d in zip(self.responsibilities, self.category_probs, strict=True)]
 
 
-def stock_elbo(structure: Structure) -> TraceEnum_ELBO:
+def stock_elbo(structure: Structure) -> ELBO:
+    if structure.couplings:
+        return Trace_ELBO(max_plate_nesting=plate_depth(structure))
     return TraceEnum_ELBO(max_plate_nesting=plate_depth(structure), strict_enumeration_warning=False)
 
 

@@ -2,7 +2,7 @@
 
 from dpyseg.models.appearance import Appearance
 from dpyseg.models.base import Model, Simulation
-from dpyseg.models.dpy import DPY
+from dpyseg.models.dpy import DPY, ThesisDPY
 from dpyseg.models.hierarchical import HPY, MultiImageDPY
 from dpyseg.models.kernels import (
     ContourKernel,
@@ -31,4 +31,5 @@ __all__ = [
     "PitmanYor",
     "Simulation",
     "SquaredExponential",
+    "ThesisDPY",
 ]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import pyro
 import torch
@@ -59,6 +59,8 @@ class Model(ABC):
     detail: float | None = 1.0
     #: The most regions that an image can have.
     truncation: int = 32
+    #: How `dpyseg.fit` starts unless it is told otherwise.
+    default_init: ClassVar[str] = "auto"
 
     def __post_init__(self) -> None:
         check_count("truncation", self.truncation, MAX_TRUNCATION)

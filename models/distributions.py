@@ -1,14 +1,22 @@
 """The distributions that the models need and Pyro lacks.
 
 Those of labels and counts keep the very tensors that they were given. That is how
-`dpyseg.models.structure` can tell from a trace which site feeds which.
+`dpyseg.models.reading` can tell from a trace which site feeds which.
 """
 
 import copy
 from typing import Any, Self
 
 import torch
-from pyro.distributions import Beta, Categorical, Gamma, LowRankMultivariateNormal, TorchDistribution, constraints
+from pyro.distributions import (
+    Beta,
+    Categorical,
+    Gamma,
+    LowRankMultivariateNormal,
+    TorchDistribution,
+    constraints,
+)
+from pyro.distributions.util import broadcast_shape
 from pyro.ops.indexing import Vindex
 from torch import Size, Tensor
 from torch.nn import functional as F
@@ -141,7 +149,7 @@ class FirstLayer(Choice):
 
     def __init__(self, thresholds: Tensor, weights: Tensor, basis: Basis) -> None:
         self.thresholds, self.weights, self.basis = thresholds, weights, basis
-        batch = torch.broadcast_shapes(thresholds.shape[:-1], weights.shape[:-2])
+        batch = broadcast_shape(thresholds.shape[:-1], weights.shape[:-2])
         super().__init__(thresholds.shape[-1] + 1, (*batch, len(basis.noise)), thresholds.device)
 
     @property
@@ -159,7 +167,7 @@ class FirstUnderThreshold(Choice):
 
     def __init__(self, thresholds: Tensor, layers: Tensor) -> None:
         self.thresholds, self.layers = thresholds, layers
-        batch = torch.broadcast_shapes(thresholds.shape[:-1], layers.shape[:-2])
+        batch = broadcast_shape(thresholds.shape[:-1], layers.shape[:-2])
         super().__init__(thresholds.shape[-1] + 1, (*batch, layers.shape[-1]), thresholds.device)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
@@ -167,7 +175,7 @@ class FirstUnderThreshold(Choice):
         return passed.expand(self._extended_shape(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.layers.new_zeros(torch.broadcast_shapes(value.shape, self.batch_shape))
+        return self.layers.new_zeros(broadcast_shape(value.shape, self.batch_shape))
 
 
 class WordCounts(Lazy):
@@ -190,7 +198,7 @@ class WordCounts(Lazy):
         self.appearance, self.labels, self.categories = appearance, labels, categories
         self.totals, self.weight = totals, weight
         self.classes = labels if categories is None else _category_of(labels, categories)
-        batch = torch.broadcast_shapes((*appearance.shape[:-2], 1), self.classes.shape, totals.shape)
+        batch = broadcast_shape((*appearance.shape[:-2], 1), self.classes.shape, totals.shape)
         super().__init__(batch, appearance.shape[-1:])
 
     def _per_superpixel(self, table: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """The dependent Pitman-Yor model of one image (thesis section 6)."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pyro
 
 from dpyseg.models.base import Values, prefixed
+from dpyseg.models.kernels import Kernel, SquaredExponential
 from dpyseg.models.layers import LayeredModel
 from dpyseg.preprocessing.data import Data
 
@@ -39,3 +41,17 @@ class DPY(LayeredModel):
             drawn |= {"labels": labels, "superpixels": superpixels}
             values |= {prefix + name: value for name, value in drawn.items()}
         return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThesisDPY(DPY):
+    """The experiment of thesis 6.4 as written: a distance kernel, raw counts and five categories.
+
+    `dpyseg.fit` gives it the thesis's guide and starts it from k-means.
+    """
+
+    kernel: Kernel = SquaredExponential()
+    detail: float | None = None
+    truncation: int = 5
+    explicit_layers: bool = True
+    default_init: ClassVar[str] = "kmeans"

@@ -10,7 +10,13 @@ from pyro.distributions import Normal
 
 from dpyseg.models.base import Model, Values
 from dpyseg.models.basis import Basis
-from dpyseg.models.distributions import Choice, FirstLayer, FirstUnderThreshold, GaussianLayer, StickBreaking
+from dpyseg.models.distributions import (
+    Choice,
+    FirstLayer,
+    FirstUnderThreshold,
+    GaussianLayer,
+    StickBreaking,
+)
 from dpyseg.models.kernels import ContourKernel, Kernel, NotPositiveDefinite
 from dpyseg.preprocessing.data import Scene
 from dpyseg.preprocessing.graph import Graph

@@ -1,20 +1,23 @@
 """From pixels to contours, superpixels, their graph and their histograms."""
 
 from dpyseg.preprocessing.data import Data, Scene
-from dpyseg.preprocessing.features import Colour, Embedding, Feature, Texture
+from dpyseg.preprocessing.features import HSV, Colour, Embedding, Feature, Texture
 from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.normalized_cuts import NormalizedCuts
 from dpyseg.preprocessing.picture import Picture
 from dpyseg.preprocessing.pipeline import preprocess
 from dpyseg.preprocessing.reading import ImageError, read_image
 from dpyseg.preprocessing.superpixels import Superpixels, Watershed
 
 __all__ = [
+    "HSV",
     "Colour",
     "Data",
     "Embedding",
     "Feature",
     "Graph",
     "ImageError",
+    "NormalizedCuts",
     "Picture",
     "Scene",
     "Superpixels",

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
-from skimage.color import rgb2lab
+from skimage.color import rgb2hsv, rgb2lab
 
-from dpyseg.preprocessing.filters import filter_responses
+from dpyseg.preprocessing.filters import brightness, filter_responses
 from dpyseg.preprocessing.picture import Picture
 
 MAX_WORDS = 4096
@@ -43,11 +43,21 @@ class Colour(Feature):
 
 
 @dataclass(frozen=True)
+class HSV(Feature):
+    """The thesis's colour space, as a cone: hue is an angle, and counts for little near grey."""
+
+    def describe(self, picture: Picture) -> np.ndarray:
+        hue, saturation, value = np.moveaxis(rgb2hsv(picture.rgb[::2, ::2]), -1, 0)
+        angle, chroma = 2 * np.pi * hue, saturation * value
+        return np.stack([chroma * np.cos(angle), chroma * np.sin(angle), value / 2], -1)
+
+
+@dataclass(frozen=True)
 class Texture(Feature):
     """Textons: responses of the filter bank of thesis 3.2.2."""
 
     def describe(self, picture: Picture) -> np.ndarray:
-        responses = filter_responses(picture.rgb, stride=2)
+        responses = filter_responses(brightness(picture.rgb), stride=2)
         # Without compression a few strong edges would take most of the words.
         norms = np.sqrt(np.einsum("hwd,hwd->hw", responses, responses))[..., None] + 1e-4
         return responses * (np.log1p(norms / 0.03) / norms)

@@ -35,9 +35,13 @@ def filter_bank() -> np.ndarray:
     return (bank / np.abs(bank).sum(axis=(1, 2), keepdims=True)).astype(np.float32)
 
 
-def filter_responses(rgb: np.ndarray, stride: int = 1) -> np.ndarray:
-    """(h / stride, w / stride, 26): the bank's responses to brightness, taken from 0 to 1."""
-    grey = rgb @ (np.array([0.299, 0.587, 0.114], np.float32) / 255)
-    padded = torch.from_numpy(np.pad(grey, RADIUS, "reflect"))
+def brightness(rgb: np.ndarray) -> np.ndarray:
+    """(h, w) from 0 to 1."""
+    return rgb @ (np.array([0.299, 0.587, 0.114], np.float32) / 255)
+
+
+def filter_responses(plane: np.ndarray, stride: int = 1) -> np.ndarray:
+    """(h / stride, w / stride, 26): the bank's responses to an (h, w) float32 plane."""
+    padded = torch.from_numpy(np.pad(plane, RADIUS, "reflect"))
     responses = F.conv2d(padded[None, None], torch.from_numpy(filter_bank())[:, None], stride=stride)
     return responses[0].permute(1, 2, 0).contiguous().numpy()

@@ -7,13 +7,12 @@ import torch
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.data import Data, Scene
-from dpyseg.preprocessing.features import Colour, Feature, Texture
+from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.picture import Picture, stretch
 from dpyseg.preprocessing.reading import ImageSource
 from dpyseg.preprocessing.superpixels import Superpixels, Watershed
 
-DEFAULT_FEATURES = (Colour(), Texture())
 VOCABULARY_IMAGES = 32  # at most this many images, evenly spread, shape the vocabulary
 SAMPLES_PER_WORD = 64  # descriptors taken from each of them
 
@@ -22,7 +21,7 @@ def preprocess(
     images: ImageSource | Iterable[ImageSource],
     *,
     superpixels: Superpixels = Watershed(),
-    features: Sequence[Feature] = DEFAULT_FEATURES,
+    features: Sequence[Feature] | None = None,
     seed: int = 0,
 ) -> Data:
     """Cut images into superpixels and count words in each, with one vocabulary for all.
@@ -34,7 +33,7 @@ def preprocess(
     superpixels
         The method that makes the superpixels.
     features
-        One histogram is counted for each.
+        One histogram is counted for each. The default is ``superpixels.features``.
     seed
         Seeds the k-means that finds the words.
     """
@@ -42,6 +41,7 @@ def preprocess(
     pictures = [Picture.read(source) for source in ([images] if single else images)]
     if not pictures:
         raise ValueError("preprocess needs at least one image")
+    features = superpixels.features if features is None else features
     names = [feature.name for feature in features]
     if len(set(names)) < len(names):
         raise ValueError(f"features must have different names, not {names}")

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from skimage.segmentation import watershed
 
+from dpyseg.preprocessing.features import Colour, Feature, Texture
 from dpyseg.preprocessing.graph import MAX_SUPERPIXELS, Graph
 from dpyseg.preprocessing.picture import Picture
 
@@ -17,6 +19,8 @@ class Superpixels(ABC):
     """A method that makes about `count` superpixels, or fewer on a very small image."""
 
     count: int = 1000
+    #: The histograms that `preprocess` counts unless it is told otherwise.
+    features: ClassVar[tuple[Feature, ...]] = (Colour(), Texture())
 
     def __post_init__(self) -> None:
         if not isinstance(self.count, int) or not 1 <= self.count <= MAX_SUPERPIXELS:
@@ -27,25 +31,29 @@ class Superpixels(ABC):
     @abstractmethod
     def __call__(self, picture: Picture) -> Graph: ...
 
-    def cells(self, height: int, width: int) -> np.ndarray:
-        """(h, w): the number of each pixel's cell in a regular grid of about `count` cells."""
-        spacing = max((height * width / self.count) ** 0.5, SMALLEST_SPACING)
-        rows = min(max(1, round(height / spacing)), self.count)
-        columns = min(max(1, round(width / spacing)), max(1, round(self.count / rows)))
-        row, column = np.arange(height) * rows // height, np.arange(width) * columns // width
-        return row[:, None] * columns + column
-
 
 @dataclass(frozen=True)
 class Watershed(Superpixels):
     """Compact watershed on the network's contours. This is the default."""
 
     def __call__(self, picture: Picture) -> Graph:
-        contours = picture.contours
-        cells = self.cells(*contours.shape)
-        seeds = _calmest_pixels(contours, cells)
-        spacing = (cells.size / seeds.max()) ** 0.5
-        return Graph.from_superpixels(watershed(contours, seeds, compactness=0.02 / spacing), contours)
+        return Graph.from_superpixels(flood(picture.contours, self.count), picture.contours)
+
+
+def flood(contours: np.ndarray, count: int) -> np.ndarray:
+    """(h, w): about `count` compact basins, numbered from 0, whose borders follow the contours."""
+    cells = _grid_cells(*contours.shape, count)
+    spacing = (cells.size / (cells.max() + 1)) ** 0.5
+    return watershed(contours, _calmest_pixels(contours, cells), compactness=0.02 / spacing) - 1
+
+
+def _grid_cells(height: int, width: int, count: int) -> np.ndarray:
+    """(h, w): the number of each pixel's cell in a regular grid of about `count` cells."""
+    spacing = max((height * width / count) ** 0.5, SMALLEST_SPACING)
+    rows = min(max(1, round(height / spacing)), count)
+    columns = min(max(1, round(width / spacing)), max(1, round(count / rows)))
+    row, column = np.arange(height) * rows // height, np.arange(width) * columns // width
+    return row[:, None] * columns + column
 
 
 def _calmest_pixels(contours: np.ndarray, cells: np.ndarray) -> np.ndarray:

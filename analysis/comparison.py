@@ -1,0 +1,197 @@
+"""Ranking fits of the same data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+import pyro
+from pyro import poutine
+from torch import Tensor
+
+from dpyseg.analysis.held_out import held_out_score
+from dpyseg.inference.solution import Solution, solve
+from dpyseg.models.distributions import WordCounts
+from dpyseg.models.reading import structure_of
+from dpyseg.models.settings import check_count
+from dpyseg.models.structure import Structure
+from dpyseg.preprocessing.data import Data
+
+
+@dataclass(frozen=True)
+class Row:
+    """One model and guide. With several seeds, each number is a mean over them."""
+
+    name: str
+    model: str
+    guide: str
+    elbo: float
+    error: float  #: the Monte Carlo standard error of `elbo`
+    spread: float | None  #: the standard deviation over seeds of what is ranked; None with one seed
+    terms: dict[str, float]
+    segments: float | None  #: regions in use, per image
+    seconds: float
+    conditional: bool  #: whether the prior has seen the image's contours
+    converged: bool
+    held_out: float | None = None  #: nats per held-out word
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Rows ranked from the best down. Index it by rank or by name; print it for a table."""
+
+    rows: tuple[Row, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, key: int | str) -> Row:
+        return {row.name: row for row in self.rows}[key] if isinstance(key, str) else self.rows[key]
+
+    def records(self) -> list[dict[str, Any]]:
+        """Plain dictionaries, for JSON or `pandas.DataFrame`."""
+        return [asdict(row) for row in self.rows]
+
+    def __repr__(self) -> str:
+        terms = list(dict.fromkeys(name for row in self.rows for name in row.terms))
+        cells = [_cells(row, terms) for row in self.rows]
+        lines = [list(cells[0]), *(list(row.values()) for row in cells)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = [
+            "  ".join(f"{cell:{'<' if n < 3 else '>'}{widths[n]}}" for n, cell in enumerate(line))
+            for line in lines
+        ]
+        if any(row.conditional for row in self.rows):
+            text.append("* conditional on the image's contours, which the unmarked priors have not seen")
+        if not all(row.converged for row in self.rows):
+            text.append("! did not converge")
+        return "\n".join(text)
+
+
+def _cells(row: Row, terms: list[str]) -> dict[str, str]:
+    def number(value: float | None, digits: int = 1) -> str:
+        return "-" if value is None else f"{value:.{digits}f}"
+
+    name = row.name + "*" * row.conditional + "!" * (not row.converged)
+    if row.held_out is None:
+        ranked = {"ELBO": number(row.elbo), "error": number(row.error), "spread": number(row.spread)}
+        ranked |= {term: number(row.terms.get(term)) for term in terms}
+    else:  # these ELBOs may not be comparable, so they are not put side by side
+        ranked = {"held out": number(row.held_out, 4), "spread": number(row.spread, 4)}
+    usage = {"segments": number(row.segments), "seconds": number(row.seconds, 2)}
+    return {"name": name, "model": row.model, "guide": row.guide} | ranked | usage
+
+
+def compare(
+    fits: Mapping[str, Solution | Sequence[Solution]], *, seeds: int = 1, held_out: str | None = None
+) -> Comparison:
+    """Rank fits by ELBO or, with `held_out`, by how well they predict hidden superpixels.
+
+    Parameters
+    ----------
+    fits
+        For each name, a fit, or a list of fits of one model with different seeds.
+    seeds
+        Each model is refitted until it has this many fits, to measure their spread.
+    held_out
+        The name of a histogram. Each model is refitted with a fifth of the superpixels hidden,
+        once per seed, and scored on their words. This ranks models whose ELBOs do not compare.
+
+    Raises
+    ------
+    ValueError
+        If the ELBOs are of different counts or weights. The message names the difference.
+    """
+    groups = {name: [each] if isinstance(each, Solution) else list(each) for name, each in fits.items()}
+    named = [(name, fit) for name, group in groups.items() for fit in group]
+    if not groups or not all(groups.values()):
+        raise ValueError("compare needs at least one fit, and one for each name")
+    for _, fit in named:
+        check_request(fit.data, seeds, held_out)
+    for name, fit in named[1:]:
+        difference = _difference(_scored(named[0][1], held_out), _scored(fit, held_out))
+        if difference:
+            advice = "" if held_out else "; held_out= ranks fits by a histogram that they share"
+            raise ValueError(f"cannot rank {named[0][0]!r} against {name!r}: {difference}{advice}")
+    # Every model must be scored on the same hidden superpixels.
+    splits = max(seeds, *map(len, groups.values()))
+    rows = [
+        _held_out_row(name, group, held_out, splits) if held_out else _row(name, _repeated(group, seeds))
+        for name, group in groups.items()
+    ]
+    return Comparison(tuple(sorted(rows, key=lambda row: -(row.elbo if row.held_out is None else row.held_out))))
+
+
+def check_request(data: Data, seeds: int, held_out: str | None) -> None:
+    check_count("seeds", seeds, 1000)
+    if held_out is not None and held_out not in data[0].counts:
+        raise ValueError(f"the data has no histogram {held_out!r}, only {list(data[0].counts)}")
+
+
+def _structure(fit: Solution) -> Structure:
+    with pyro.get_param_store().scope():
+        return structure_of(fit.model, fit.data)
+
+
+def _scored(fit: Solution, held_out: str | None) -> dict[str, tuple[Tensor, float]]:
+    """What a score is a probability of: counts and their weight, by histogram and image."""
+    if held_out:
+        return {f"{held_out!r} in image {n}": (s.counts[held_out], 1.0) for n, s in enumerate(fit.data)}
+    names = {id(x): f"{name!r} in image {n}" for n, s in enumerate(fit.data) for name, x in s.counts.items()}
+    observed = [site for site in _structure(fit).sites.values() if site.observed]
+    return {
+        names.get(id(site.value), repr(site.name)): (
+            site.value,
+            site.scale * (site.prior.weight if isinstance(site.prior, WordCounts) else 1.0),
+        )
+        for site in observed
+        if site.value.numel()  # a factor has no value: it is part of the model
+    }
+
+
+def _difference(first: dict[str, tuple[Tensor, float]], second: dict[str, tuple[Tensor, float]]) -> str | None:
+    for name in sorted(first.keys() ^ second.keys()):
+        return f"only one of them observes {name}"
+    for name, (counts, weight) in first.items():
+        other_counts, other_weight = second[name]
+        if not np.array_equal(counts.cpu(), other_counts.cpu()):
+            return f"the counts of {name} differ"
+        if not math.isclose(weight, other_weight, rel_tol=1e-6):
+            return f"the likelihood weights of {name} differ ({weight:.4g} and {other_weight:.4g}; see detail)"
+    return None
+
+
+def _repeated(group: list[Solution], seeds: int) -> list[Solution]:
+    fit, unused = group[0], max(each.options.seed for each in group) + 1
+    more = range(unused, unused + seeds - len(group))
+    return group + [solve(fit.declared, fit.data, replace(fit.options.for_repeat(), seed=s)) for s in more]
+
+
+def _row(name: str, group: list[Solution]) -> Row:
+    first, elbos = group[0], [fit.elbo for fit in group]
+    segments = [len(np.unique(labels)) for fit in group for labels in fit.likeliest().labels]
+    return Row(
+        name=name,
+        model=_title(first.declared),
+        guide=_title(first.guide),
+        elbo=fmean(elbos),
+        error=math.hypot(*(fit.elbo_error for fit in group)) / len(group),
+        spread=stdev(elbos) if len(elbos) > 1 else None,
+        terms={term: fmean(fit.terms.get(term, 0.0) for fit in group) for term in first.terms},
+        segments=fmean(segments) if segments else None,
+        seconds=fmean(fit.seconds for fit in group),
+        conditional=any(image.basis and image.basis.uses_contours for image in _structure(first).images),
+        converged=all(fit.converged for fit in group),
+    )
+
+
+def _held_out_row(name: str, group: list[Solution], histogram: str, splits: int) -> Row:
+    scores = [held_out_score(group[0], histogram, seed) for seed in range(splits)]
+    return replace(_row(name, group), held_out=fmean(scores), spread=stdev(scores) if splits > 1 else None)
+
+
+def _title(program: Any) -> str:
+    program = poutine.unwrap(program)
+    return getattr(program, "__name__", type(program).__name__)

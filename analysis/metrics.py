@@ -1,0 +1,69 @@
+"""The region scores of the BSDS500 benchmark (Arbelaez, Maire, Fowlkes and Malik, 2011)."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Scores(NamedTuple):
+    covering: float  #: how well the best segment overlaps each true one; 1 is perfect
+    pri: float  #: the probabilistic Rand index: the share of pixel pairs agreed on; 1 is perfect
+    vi: float  #: the variation of information, in bits; 0 is perfect
+
+
+def agreement(labels: np.ndarray, truth: np.ndarray) -> Scores:
+    """Score one labelling against another. Only the partitions matter, not the ids."""
+    ours, theirs, shared, our_sizes, their_sizes = _overlaps(labels, truth)
+    pixels = labels.size
+    best = np.zeros(len(their_sizes))
+    np.maximum.at(best, theirs, shared / (our_sizes[ours] + their_sizes[theirs] - shared))
+    disputed = _pairs(our_sizes) + _pairs(their_sizes) - 2 * _pairs(shared)
+    information = np.log2(our_sizes[ours] * their_sizes[theirs] / shared**2)
+    return Scores(
+        covering=float(best @ their_sizes / pixels),
+        pri=1 - disputed / max(pixels * (pixels - 1) / 2, 1),
+        vi=float(shared @ information / pixels),
+    )
+
+
+def pool(images: Iterable[Sequence[Scores]]) -> Scores:
+    """Average each image's scores against its people, as the benchmark does.
+
+    Covering is a mean over all human segmentations; the other two are means over images.
+    """
+    tables = [np.array(rows) for rows in images]
+    _, pri, vi = np.mean([table.mean(0) for table in tables], axis=0)
+    return Scores(float(np.concatenate(tables)[:, 0].mean()), float(pri), float(vi))
+
+
+def adjusted_rand(labels: np.ndarray, truth: np.ndarray) -> float:
+    """The Rand index, rescaled so that chance gives 0 and the same partition 1."""
+    shared, ours, theirs = map(_pairs, _overlaps(labels, truth)[2:])
+    if shared == ours == theirs:
+        return 1.0
+    chance = ours * theirs / (labels.size * (labels.size - 1) / 2)
+    return (shared - chance) / ((ours + theirs) / 2 - chance)
+
+
+def achievable_accuracy(superpixels: np.ndarray, truth: np.ndarray) -> float:
+    """The share of pixels that are right when each superpixel takes its best true label."""
+    ours, _, shared, sizes, _ = _overlaps(superpixels, truth)
+    best = np.zeros(len(sizes))
+    np.maximum.at(best, ours, shared)
+    return float(best.sum() / truth.size)
+
+
+def _overlaps(labels: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The occupied cells of the contingency table (row, column, count), and its margins."""
+    if labels.shape != truth.shape:
+        raise ValueError(f"the labels have shape {labels.shape} and the truth {truth.shape}")
+    ours, theirs = (np.unique(ids.ravel(), return_inverse=True)[1] for ids in (labels, truth))
+    width = theirs.max() + 1
+    cells, shared = np.unique(ours * width + theirs, return_counts=True)
+    sizes = (counts.astype(float) for counts in (shared, np.bincount(ours), np.bincount(theirs)))
+    return (*np.divmod(cells, width), *sizes)
+
+
+def _pairs(sizes: np.ndarray) -> float:
+    return float(sizes @ (sizes - 1) / 2)

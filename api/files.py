@@ -1,0 +1,71 @@
+"""Finding the images that a command was given, and writing its results safely."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+# HEIC is listed although Pillow cannot read it alone, so that it is reported and not passed over.
+IMAGE_SUFFIXES = frozenset(
+    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()
+)
+
+
+def find_images(inputs: Sequence[Path], skip: Sequence[Path] = ()) -> dict[str, Path]:
+    """The images among files and folders, each under a name of its own for its results.
+
+    The name is the path within the folder, without the suffix. Where two would clash, each
+    keeps its suffix and then takes a number. Folders in `skip` are not searched.
+    """
+    skipped = {folder.resolve() for folder in skip}
+    found: dict[Path, tuple[Path, Path]] = {}
+    for given in inputs:
+        if given.is_dir():
+            files = [(path, path.relative_to(given)) for path in _walk(given, skipped)]
+            if not files:
+                raise ValueError(f"{given}: no images in this folder")
+        else:
+            files = [(given, Path(given.name))]
+        for path, relative in files:
+            found.setdefault(path.parent.resolve() / path.name, (path, relative))
+
+    # Names are compared without case, as on macOS and Windows.
+    stems = Counter(relative.with_suffix("").as_posix().casefold() for _, relative in found.values())
+    names: dict[str, Path] = {}
+    taken = set()
+    for path, relative in found.values():
+        stem = relative.with_suffix("").as_posix()
+        name = wanted = stem if stems[stem.casefold()] == 1 else relative.as_posix()
+        number = 1
+        while name.casefold() in taken:
+            number += 1
+            name = f"{wanted}-{number}"
+        taken.add(name.casefold())
+        names[name] = path
+    return names
+
+
+def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            if path.resolve() not in skipped:
+                yield from _walk(path, skipped | {folder.resolve()})  # a link may lead back up
+        elif path.suffix.lower() in IMAGE_SUFFIXES:
+            yield path
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,36 @@
+"""Data whose truth is known."""
+
+import numpy as np
+
+from dpyseg.preprocessing import Data, Graph, Scene
+
+
+def blank(*shapes, words=8, per_word=2):
+    """Grids of superpixels with flat histograms, for a model to draw its own."""
+    flat = [np.full((rows * columns, words), per_word) for rows, columns in shapes]
+    return Data([Scene(Graph.grid(*shape), {"colour": x}) for shape, x in zip(shapes, flat, strict=True)])
+
+
+def painted(*label_images, words=8, total=10, purity=0.7, seed=0):
+    """One superpixel per cell. Class k draws word k with probability `purity` or more."""
+    rng = np.random.default_rng(seed)
+    scenes = []
+    for labels in label_images:
+        probs = purity * np.eye(words)[labels.ravel()] + (1 - purity) / words
+        scenes.append(Scene(Graph.grid(*labels.shape), {"colour": rng.multinomial(total, probs)}))
+    return Data(scenes)
+
+
+def halves(rows, columns):
+    return np.tile((np.arange(columns) >= columns / 2).astype(int), (rows, 1))
+
+
+def layered_picture(seed=0):
+    """A disc in front of a wall in front of the ground and the sky: pixels and their labels."""
+    row, column = np.mgrid[:160, :240]
+    labels = (row > 95 + 8 * np.sin(column / 30)).astype(int)
+    labels[(row > 35) & (row < 135) & (column > 30) & (column < 125)] = 2
+    labels[np.hypot(row - 80, column - 145) < 42] = 3
+    palette = np.array([[130, 180, 240], [60, 130, 50], [200, 60, 50], [240, 210, 60]])
+    noise = np.random.default_rng(seed).normal(0, 5, (*labels.shape, 3))
+    return (palette[labels] + noise).clip(0, 255).astype(np.uint8), labels
