@@ -9,11 +9,16 @@ import torch
 from dpyseg.fitting import Fit, fit
 from dpyseg.inference.options import check_seed
 from dpyseg.models import DPY, Model
-from dpyseg.preprocessing import Superpixels, Watershed, preprocess
+from dpyseg.preprocessing import Scene, Superpixels, Watershed, preprocess
 from dpyseg.preprocessing.merging import connected_segments
 from dpyseg.preprocessing.reading import ImageSource
 
 SMALLEST_SEGMENT = 0.003  # as a share of the image
+
+
+def segments_of(scene: Scene, regions: np.ndarray) -> np.ndarray:
+    """(N,): regions cut into connected segments, with the tiny ones absorbed."""
+    return connected_segments(scene.graph, regions, SMALLEST_SEGMENT).astype(np.int32)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,7 +35,7 @@ class Segmentation:
     @cached_property
     def assignments(self) -> np.ndarray:
         """(N,): the segment of each superpixel."""
-        return self._segments(self.fit.assignments[0])
+        return segments_of(self.fit.data[0], self.fit.assignments[0])
 
     @property
     def count(self) -> int:
@@ -43,10 +48,7 @@ class Segmentation:
         They vary around one mode, and so understate how much people would disagree.
         """
         draws = self.fit.sample(count, seed)["labels"].cpu().numpy()
-        return np.stack([self.fit.data[0].paint(self._segments(labels)) for labels in draws])
-
-    def _segments(self, regions: np.ndarray) -> np.ndarray:
-        return connected_segments(self.fit.data[0].graph, regions, SMALLEST_SEGMENT).astype(np.int32)
+        return np.stack([self.fit.data[0].paint(segments_of(self.fit.data[0], labels)) for labels in draws])
 
     def __repr__(self) -> str:
         return f"Segmentation({self.count} segments, {self.fit!r})"

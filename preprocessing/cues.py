@@ -16,7 +16,8 @@ from dpyseg.preprocessing.picture import Picture, stretch
 BINS = 8  # of each HSV channel
 TEXTONS = 32
 LAB_WEIGHTS = (1.0, 2.0, 2.0)
-ENERGY_SCALE = 8.0  # the oriented energy, in CIELAB units, at which a contour has strength 0.63
+ENERGY_SCALE = 15.0  # the oriented energy, in CIELAB units, at which a contour has strength 0.63
+ALIKE = 0.16  # the distance between two sides at which a contour is as likely texture as not
 SIDE = 6.0  # pixels from a contour to the middle of the window on either side
 
 
@@ -105,5 +106,5 @@ def textureness(histograms: np.ndarray, angle: np.ndarray, where: np.ndarray) ->
     sides = [np.rint((position + s * across) / 2).astype(int).clip(0, last) for s in (1, -1)]
     distance = chi_squared(*(pooled[:, rows, columns] for rows, columns in sides))
     probability = np.zeros(where.shape, np.float32)
-    probability[where] = expit((0.15 - distance) / 0.07)
+    probability[where] = expit((ALIKE - distance) / 0.07)
     return probability

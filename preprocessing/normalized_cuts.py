@@ -14,6 +14,7 @@ import numpy as np
 from scipy import linalg, ndimage, sparse
 from scipy.sparse.linalg import eigsh
 from skimage.draw import line
+from skimage.filters import sobel
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.cues import Cues, chi_squared
@@ -40,7 +41,8 @@ class NormalizedCuts(Superpixels):
 
     def __call__(self, picture: Picture) -> Graph:
         cues = Cues.of(picture)
-        basins = Graph.from_superpixels(flood(cues.energy, BASINS_PER_SUPERPIXEL * max(self.count, 1000)))
+        gradient = sum(sobel(picture.rgb[..., channel] / np.float32(255)) for channel in range(3))
+        basins = Graph.from_superpixels(flood(gradient, BASINS_PER_SUPERPIXEL * max(self.count, 1000)))
         affinity = _between_basins(cues, basins.index)
         rng = np.random.default_rng(0)
         parts = spectral_clusters(affinity, round(self.count**0.5), rng)

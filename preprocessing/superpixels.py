@@ -44,7 +44,7 @@ def flood(contours: np.ndarray, count: int) -> np.ndarray:
     """(h, w): about `count` compact basins, numbered from 0, whose borders follow the contours."""
     cells = _grid_cells(*contours.shape, count)
     spacing = (cells.size / (cells.max() + 1)) ** 0.5
-    return watershed(contours, _calmest_pixels(contours, cells), compactness=0.02 / spacing) - 1
+    return watershed(contours, _calmest_pixels(contours, cells), compactness=0.01 / spacing) - 1
 
 
 def _grid_cells(height: int, width: int, count: int) -> np.ndarray:

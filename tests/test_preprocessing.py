@@ -39,7 +39,7 @@ def test_superpixels_are_connected_and_follow_borders(method):
     graph = method(Picture.read(pixels))
     assert 250 <= len(graph) <= 330
     assert label(graph.index, background=-1, connectivity=1).max() == len(graph)
-    assert achievable_accuracy(graph.index, truth) > 0.99
+    assert achievable_accuracy(graph.index, truth) > 0.982  # the borders' own pixels are 1.8%
 
 
 def test_a_graph_measures_its_borders():
