@@ -64,7 +64,9 @@ class Comparison:
             for line in lines
         ]
         if any(row.conditional for row in self.rows):
-            text.append("* conditional on the image's contours, which the unmarked priors have not seen")
+            text.append(
+                "* conditional on the image's contours, which the unmarked priors have not seen"
+            )
         if not all(row.converged for row in self.rows):
             text.append("! did not converge")
         return "\n".join(text)
@@ -76,7 +78,11 @@ def _cells(row: Row, terms: list[str]) -> dict[str, str]:
 
     name = row.name + "*" * row.conditional + "!" * (not row.converged)
     if row.held_out is None:
-        ranked = {"ELBO": number(row.elbo), "error": number(row.error), "spread": number(row.spread)}
+        ranked = {
+            "ELBO": number(row.elbo),
+            "error": number(row.error),
+            "spread": number(row.spread),
+        }
         ranked |= {term: number(row.terms.get(term)) for term in terms}
     else:  # these ELBOs may not be comparable, so they are not put side by side
         ranked = {"held out": number(row.held_out, 4), "spread": number(row.spread, 4)}
@@ -85,7 +91,10 @@ def _cells(row: Row, terms: list[str]) -> dict[str, str]:
 
 
 def compare(
-    fits: Mapping[str, Solution | Sequence[Solution]], *, seeds: int = 1, held_out: str | None = None
+    fits: Mapping[str, Solution | Sequence[Solution]],
+    *,
+    seeds: int = 1,
+    held_out: str | None = None,
 ) -> Comparison:
     """Rank fits by ELBO or, with `held_out`, by how well they predict hidden superpixels.
 
@@ -104,7 +113,9 @@ def compare(
     ValueError
         If the ELBOs are of different counts or weights. The message names the difference.
     """
-    groups = {name: [each] if isinstance(each, Solution) else list(each) for name, each in fits.items()}
+    groups = {
+        name: [each] if isinstance(each, Solution) else list(each) for name, each in fits.items()
+    }
     named = [(name, fit) for name, group in groups.items() for fit in group]
     if not groups or not all(groups.values()):
         raise ValueError("compare needs at least one fit, and one for each name")
@@ -118,10 +129,14 @@ def compare(
     # Every model must be scored on the same hidden superpixels.
     splits = max(seeds, *map(len, groups.values()))
     rows = [
-        _held_out_row(name, group, held_out, splits) if held_out else _row(name, _repeated(group, seeds))
+        _held_out_row(name, group, held_out, splits)
+        if held_out
+        else _row(name, _repeated(group, seeds))
         for name, group in groups.items()
     ]
-    return Comparison(tuple(sorted(rows, key=lambda row: -(row.elbo if row.held_out is None else row.held_out))))
+    return Comparison(
+        tuple(sorted(rows, key=lambda row: -(row.elbo if row.held_out is None else row.held_out)))
+    )
 
 
 def check_request(data: Data, seeds: int, held_out: str | None) -> None:
@@ -138,8 +153,14 @@ def _structure(fit: Solution) -> Structure:
 def _scored(fit: Solution, held_out: str | None) -> dict[str, tuple[Tensor, float]]:
     """What a score is a probability of: counts and their weight, by histogram and image."""
     if held_out:
-        return {f"{held_out!r} in image {n}": (s.counts[held_out], 1.0) for n, s in enumerate(fit.data)}
-    names = {id(x): f"{name!r} in image {n}" for n, s in enumerate(fit.data) for name, x in s.counts.items()}
+        return {
+            f"{held_out!r} in image {n}": (s.counts[held_out], 1.0) for n, s in enumerate(fit.data)
+        }
+    names = {
+        id(x): f"{name!r} in image {n}"
+        for n, s in enumerate(fit.data)
+        for name, x in s.counts.items()
+    }
     observed = [site for site in _structure(fit).sites.values() if site.observed]
     return {
         names.get(id(site.value), repr(site.name)): (
@@ -151,7 +172,9 @@ def _scored(fit: Solution, held_out: str | None) -> dict[str, tuple[Tensor, floa
     }
 
 
-def _difference(first: dict[str, tuple[Tensor, float]], second: dict[str, tuple[Tensor, float]]) -> str | None:
+def _difference(
+    first: dict[str, tuple[Tensor, float]], second: dict[str, tuple[Tensor, float]]
+) -> str | None:
     for name in sorted(first.keys() ^ second.keys()):
         return f"only one of them observes {name}"
     for name, (counts, weight) in first.items():
@@ -166,7 +189,9 @@ def _difference(first: dict[str, tuple[Tensor, float]], second: dict[str, tuple[
 def _repeated(group: list[Solution], seeds: int) -> list[Solution]:
     fit, unused = group[0], max(each.options.seed for each in group) + 1
     more = range(unused, unused + seeds - len(group))
-    return group + [solve(fit.declared, fit.data, replace(fit.options.for_repeat(), seed=s)) for s in more]
+    return group + [
+        solve(fit.declared, fit.data, replace(fit.options.for_repeat(), seed=s)) for s in more
+    ]
 
 
 def _row(name: str, group: list[Solution]) -> Row:
@@ -182,14 +207,18 @@ def _row(name: str, group: list[Solution]) -> Row:
         terms={term: fmean(fit.terms.get(term, 0.0) for fit in group) for term in first.terms},
         segments=fmean(segments) if segments else None,
         seconds=fmean(fit.seconds for fit in group),
-        conditional=any(image.basis and image.basis.uses_contours for image in _structure(first).images),
+        conditional=any(
+            image.basis and image.basis.uses_contours for image in _structure(first).images
+        ),
         converged=all(fit.converged for fit in group),
     )
 
 
 def _held_out_row(name: str, group: list[Solution], histogram: str, splits: int) -> Row:
     scores = [held_out_score(group[0], histogram, seed) for seed in range(splits)]
-    return replace(_row(name, group), held_out=fmean(scores), spread=stdev(scores) if splits > 1 else None)
+    return replace(
+        _row(name, group), held_out=fmean(scores), spread=stdev(scores) if splits > 1 else None
+    )
 
 
 def _title(program: Any) -> str:

@@ -36,7 +36,10 @@ def held_out_score(fit: Solution, histogram: str, seed: int) -> float:
     if not refit.responsibilities:
         raise ValueError("a held-out score needs a model with a discrete site called 'labels'")
     classes = [probs.astype(float) for probs in refit.class_probs()]
-    seen = [probs.T @ scene.counts[histogram].cpu().numpy() for probs, scene in zip(classes, visible, strict=True)]
+    seen = [
+        probs.T @ scene.counts[histogram].cpu().numpy()
+        for probs, scene in zip(classes, visible, strict=True)
+    ]
     if refit.category_probs:
         seen = [sum(seen)] * len(seen)
     log_probability = words = 0.0

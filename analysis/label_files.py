@@ -48,7 +48,9 @@ def score_files(predictions: Path, truth: Path) -> dict[str, list[Scores]]:
     for name, path in truths.items():
         labels, people = read_segmentations(guesses[name])[0], read_segmentations(path)
         if any(person.shape != labels.shape for person in people):
-            raise ValueError(f"{guesses[name]} has shape {labels.shape}, and {path} {people[0].shape}")
+            raise ValueError(
+                f"{guesses[name]} has shape {labels.shape}, and {path} {people[0].shape}"
+            )
         scores[name] = [agreement(labels, person) for person in people]
     return scores
 

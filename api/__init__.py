@@ -14,7 +14,16 @@ if TYPE_CHECKING:
     from dpyseg.preprocessing import ImageError, preprocess
     from dpyseg.segmenting import Segmentation, segment
 
-__all__ = ["Fit", "FitWarning", "ImageError", "Segmentation", "compare", "fit", "preprocess", "segment"]
+__all__ = [
+    "Fit",
+    "FitWarning",
+    "ImageError",
+    "Segmentation",
+    "compare",
+    "fit",
+    "preprocess",
+    "segment",
+]
 
 # Importing torch takes seconds, which `dpyseg --help` should not wait for.
 _HOMES = {

@@ -26,7 +26,9 @@ from dpyseg.segmenting import Segmentation, segment
 SUPERPIXELS = {"watershed": Watershed(), "ncut": NormalizedCuts()}
 
 
-def segment_files(inputs: Sequence[Path], out: Path, detail: float, superpixels: str, seed: int) -> int:
+def segment_files(
+    inputs: Sequence[Path], out: Path, detail: float, superpixels: str, seed: int
+) -> int:
     """Segment every image that can be read. Returns the exit status."""
     model = DPY(detail=detail)
     check_seed(seed)
@@ -45,7 +47,9 @@ def segment_files(inputs: Sequence[Path], out: Path, detail: float, superpixels:
             started = time.perf_counter()
             try:
                 with warnings.catch_warnings(action="ignore", category=FitWarning):
-                    result = segment(path, model=model, superpixels=SUPERPIXELS[superpixels], seed=seed)
+                    result = segment(
+                        path, model=model, superpixels=SUPERPIXELS[superpixels], seed=seed
+                    )
             except ImageError as error:
                 tqdm.write(f"dpyseg: {error}", file=sys.stderr)
                 records[name] = {"input": str(path), "error": str(error)}
@@ -71,7 +75,12 @@ def _write_result(result: Segmentation, out: Path, name: str) -> dict[str, Any]:
         picture = overlay(scene.picture.rgb, result.assignments[scene.graph.index])
         Image.fromarray(picture).save(file, "JPEG", quality=90)
     fit = result.fit
-    return files | {"segments": result.count, "elbo": round(fit.elbo, 1), "converged": fit.converged, "notes": fit.notes}
+    return files | {
+        "segments": result.count,
+        "elbo": round(fit.elbo, 1),
+        "converged": fit.converged,
+        "notes": fit.notes,
+    }
 
 
 def _update_summary(path: Path, records: dict[str, dict[str, Any]]) -> None:
@@ -79,13 +88,21 @@ def _update_summary(path: Path, records: dict[str, dict[str, Any]]) -> None:
     try:
         earlier = dict(json.loads(path.read_bytes())["images"]) if path.exists() else {}
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is not a summary that dpyseg wrote, and was left as it is") from error
+        raise ValueError(
+            f"{path} is not a summary that dpyseg wrote, and was left as it is"
+        ) from error
     with atomically(path) as file:
         file.write(json.dumps({"images": earlier | records}, indent=2).encode())
 
 
 def compare_files(
-    inputs: Sequence[Path], names: Sequence[str], detail: float, superpixels: str, seed: int, seeds: int, held_out: str | None
+    inputs: Sequence[Path],
+    names: Sequence[str],
+    detail: float,
+    superpixels: str,
+    seed: int,
+    seeds: int,
+    held_out: str | None,
 ) -> Comparison:
     variants: dict[str, Any] = {
         "dpy": (DPY(detail=detail), None),

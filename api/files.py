@@ -32,7 +32,9 @@ def find_images(inputs: Sequence[Path], skip: Sequence[Path] = ()) -> dict[str, 
             found.setdefault(path.parent.resolve() / path.name, (path, relative))
 
     # Names are compared without case, as on macOS and Windows.
-    stems = Counter(relative.with_suffix("").as_posix().casefold() for _, relative in found.values())
+    stems = Counter(
+        relative.with_suffix("").as_posix().casefold() for _, relative in found.values()
+    )
     names: dict[str, Path] = {}
     taken = set()
     for path, relative in found.values():

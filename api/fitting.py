@@ -46,7 +46,9 @@ class Fit(Solution):
         """For each image, (H, W): the likeliest category of each pixel. All images share the ids."""
         if not self.category_probs:
             raise ValueError("this model has no categories: fit HPY or MultiImageDPY")
-        return [scene.paint(p.argmax(1)) for scene, p in zip(self.data, self.class_probs(), strict=True)]
+        return [
+            scene.paint(p.argmax(1)) for scene, p in zip(self.data, self.class_probs(), strict=True)
+        ]
 
     def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
         """Draws of every latent site from the guide, stacked on a first axis of length `count`."""
@@ -111,7 +113,14 @@ def fit(
         For each of the fit's `notes`.
     """
     options = Options(
-        guide=guide, optim=optim, loss=loss, steps=steps, init=init, tolerance=tolerance, callback=callback, seed=seed
+        guide=guide,
+        optim=optim,
+        loss=loss,
+        steps=steps,
+        init=init,
+        tolerance=tolerance,
+        callback=callback,
+        seed=seed,
     )
     result = Fit(**vars(solve(model, data if device is None else data.to(device), options)))
     for note in result.notes:

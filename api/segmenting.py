@@ -48,7 +48,9 @@ class Segmentation:
         They vary around one mode, and so understate how much people would disagree.
         """
         draws = self.fit.sample(count, seed)["labels"].cpu().numpy()
-        return np.stack([self.fit.data[0].paint(segments_of(self.fit.data[0], labels)) for labels in draws])
+        return np.stack(
+            [self.fit.data[0].paint(segments_of(self.fit.data[0], labels)) for labels in draws]
+        )
 
     def __repr__(self) -> str:
         return f"Segmentation({self.count} segments, {self.fit!r})"
@@ -70,7 +72,7 @@ def segment(
     image
         A path, an array or a PIL image. It is not modified.
     detail
-        From about 0.3 (coarse) to 3 (fine). The default is the model's, which is 1 for ``DPY()``.
+        From about 0.2 (coarse) to 3 (fine). The default is the model's, which is 0.7 for ``DPY()``.
     model, superpixels
         The declaration to fit, and the method that makes its superpixels.
     device

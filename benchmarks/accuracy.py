@@ -29,12 +29,16 @@ def labellings(path: Path, everything: bool) -> Iterator[tuple[str, np.ndarray]]
     data, scene = result.fit.data, result.fit.data[0]
     yield DEFAULT, result.labels
     yield "superpixels: watershed", scene.graph.index
-    for threshold, labels in zip(THRESHOLDS, contour_starts(scene.graph, DPY().truncation, THRESHOLDS), strict=True):
+    for threshold, labels in zip(
+        THRESHOLDS, contour_starts(scene.graph, DPY().truncation, THRESHOLDS), strict=True
+    ):
         yield f"starts alone, cut at {threshold}", scene.paint(labels)
     if not everything:
         return
     yield "scikit-image `slic` + `cut_normalized`", skimage_normalized_cuts(read_image(path))
-    clusters = Evidence.of(structure_of(DPY(), data).images[0]).kmeans(ThesisDPY().truncation, np.random.default_rng(0))
+    clusters = Evidence.of(structure_of(DPY(), data).images[0]).kmeans(
+        ThesisDPY().truncation, np.random.default_rng(0)
+    )
     yield "k-means on the histograms, 5 clusters", scene.paint(segments_of(scene, clusters))
     for name, model in {
         "`HPY()`": HPY(),
@@ -50,29 +54,44 @@ def labellings(path: Path, everything: bool) -> Iterator[tuple[str, np.ndarray]]
 
 def main() -> None:
     parser = bsds_parser(__doc__)
-    parser.add_argument("--default-only", action="store_true", help="only the default model and its starts")
+    parser.add_argument(
+        "--default-only", action="store_true", help="only the default model and its starts"
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore", dpyseg.FitWarning)
     scores, segments, ceilings = defaultdict(list), defaultdict(list), defaultdict(list)
     for path in tqdm(bsds_images(options), mininterval=10):
-        people = read_segmentations(options.bsds500 / "groundTruth" / options.split / f"{path.stem}.mat")
+        people = read_segmentations(
+            options.bsds500 / "groundTruth" / options.split / f"{path.stem}.mat"
+        )
         for name, labels in labellings(path, not options.default_only):
             segments[name].append(len(np.unique(labels)))
             if name.startswith("superpixels"):
-                ceilings[name].append(np.mean([achievable_accuracy(labels, person) for person in people]))
+                ceilings[name].append(
+                    np.mean([achievable_accuracy(labels, person) for person in people])
+                )
             else:
                 scores[name].append([agreement(labels, person) for person in people])
 
     pooled = {name: pool(images) for name, images in scores.items()}
-    starts = sorted((name for name in pooled if name.startswith("starts")), key=lambda name: pooled[name].covering)
+    starts = sorted(
+        (name for name in pooled if name.startswith("starts")),
+        key=lambda name: pooled[name].covering,
+    )
     names = sorted(pooled.keys() - starts[:-1], key=lambda name: pooled[name].covering)
     print_table(
         ["Method", "Covering", "PRI", "VI", "Segments"],
-        ([name, *(f"{score:.3f}" for score in pooled[name]), f"{np.mean(segments[name]):.1f}"] for name in names),
+        (
+            [name, *(f"{score:.3f}" for score in pooled[name]), f"{np.mean(segments[name]):.1f}"]
+            for name in names
+        ),
     )
     print_table(
         ["Method", "Achievable accuracy", "Count"],
-        ([name, f"{np.mean(values):.3f}", f"{np.mean(segments[name]):.0f}"] for name, values in ceilings.items()),
+        (
+            [name, f"{np.mean(values):.3f}", f"{np.mean(segments[name]):.0f}"]
+            for name, values in ceilings.items()
+        ),
     )
 
 

@@ -69,17 +69,37 @@ def main() -> None:
     options = parser.parse_args()
     paths, rows = bsds_images(options), []
     warnings.simplefilter("ignore", dpyseg.FitWarning)
-    for (name, (model, family, images, count, init)), trial in itertools.product(CASES.items(), range(options.trials)):
+    for (name, (model, family, images, count, init)), trial in itertools.product(
+        CASES.items(), range(options.trials)
+    ):
         pyro.set_rng_seed(trial)
-        data = dpyseg.preprocess(paths[trial * images : (trial + 1) * images], superpixels=Watershed(count))
+        data = dpyseg.preprocess(
+            paths[trial * images : (trial + 1) * images], superpixels=Watershed(count)
+        )
         structure = structure_of(model, data)
         labels = find_starts(structure, data, init, np.random.default_rng(0))[0]
         start = family(model).starting_at(initial_params(structure, labels))
         (target, slow), rate = max((adam(start, data, rate), rate) for rate in RATES)
         reached = natural(start, data, target)
-        fast = ["never", "", ""] if reached is None else [str(reached[0]), f"{reached[1]:.2f}", f"{slow / reached[1]:.0f}×"]
+        fast = (
+            ["never", "", ""]
+            if reached is None
+            else [str(reached[0]), f"{reached[1]:.2f}", f"{slow / reached[1]:.0f}×"]
+        )
         rows.append([name, f"{images} × {count}", f"{rate}", f"{target:.0f}", f"{slow:.1f}", *fast])
-    print_table(["Model", "Superpixels", "Adam's rate", "Its ELBO", "Its seconds", "Default's steps", "Seconds", "Sooner"], rows)
+    print_table(
+        [
+            "Model",
+            "Superpixels",
+            "Adam's rate",
+            "Its ELBO",
+            "Its seconds",
+            "Default's steps",
+            "Seconds",
+            "Sooner",
+        ],
+        rows,
+    )
 
 
 if __name__ == "__main__":

@@ -51,7 +51,10 @@ def main() -> None:
     print(f"{len(images)} images, {os.cpu_count()} cores")
     print_table(
         ["Warm, per image", "Median seconds", "Speed against the first row"],
-        ([name, f"{seconds:.2f}", f"{medians[PEER] / seconds:.1f}×"] for name, seconds in medians.items()),
+        (
+            [name, f"{seconds:.2f}", f"{medians[PEER] / seconds:.1f}×"]
+            for name, seconds in medians.items()
+        ),
     )
     with tempfile.TemporaryDirectory() as folder:
         large, out = Path(folder, "large.jpg"), ("--out", Path(folder, "out"))
@@ -61,8 +64,17 @@ def main() -> None:
             command_row("`dpyseg segment`, one image", "segment", paths[0], *out),
             command_row("`dpyseg segment`, one image of 12 megapixels", "segment", large, *out),
             command_row(f"`dpyseg segment`, {len(paths)} images", "segment", *paths, *out),
-            command_row("`dpyseg segment --superpixels ncut`, one image", "segment", paths[0], *out, "--superpixels", "ncut"),
-            command_row("`dpyseg compare`, one image, five models, three seeds", "compare", paths[0]),
+            command_row(
+                "`dpyseg segment --superpixels ncut`, one image",
+                "segment",
+                paths[0],
+                *out,
+                "--superpixels",
+                "ncut",
+            ),
+            command_row(
+                "`dpyseg compare`, one image, five models, three seeds", "compare", paths[0]
+            ),
         ]
     print_table(["Cold", "Seconds", "Peak MB"], rows)
 

@@ -72,7 +72,9 @@ class Sampler:
             return site.value
         summed = self._enumerate_choices and distribution.has_enumerate_support
         with self.plates(site):
-            return pyro.sample(site.name, distribution, infer={"enumerate": "parallel"} if summed else {})
+            return pyro.sample(
+                site.name, distribution, infer={"enumerate": "parallel"} if summed else {}
+            )
 
 
 class Guide(ABC):
@@ -128,7 +130,9 @@ class Guide(ABC):
         for site in structure.appearances:
             sample(site, Dirichlet(self.concentration(site)))
         if structure.category_sticks:
-            sample(structure.category_sticks, Beta(*self.concentration(structure.category_sticks).T))
+            sample(
+                structure.category_sticks, Beta(*self.concentration(structure.category_sticks).T)
+            )
         log_words = self.expected_log_words(structure)
         for image in structure.images:
             log_likelihood = self.log_likelihood(image, log_words)
@@ -141,7 +145,9 @@ class Guide(ABC):
                 sample(image.labels, Categorical(logits=log_likelihood))
 
     @abstractmethod
-    def sample_regions(self, image: ImageStructure, log_likelihood: Tensor, sample: Sampler) -> None:
+    def sample_regions(
+        self, image: ImageStructure, log_likelihood: Tensor, sample: Sampler
+    ) -> None:
         """Sample an image's sticks, layers and labels, given (N, T) expected log likelihoods."""
 
     def param(
@@ -170,11 +176,15 @@ class Guide(ABC):
     def category_logits(self, site: Site) -> Tensor:
         """(T, K) parameters of q(region t has category k)."""
         shape, device = (len(site.value), site.prior.size), site.value.device
-        return self.param(site, "logits", lambda: torch.randn(shape, dtype=torch.float32, device=device))
+        return self.param(
+            site, "logits", lambda: torch.randn(shape, dtype=torch.float32, device=device)
+        )
 
     def category_log_probs(self, site: Site) -> Tensor:
         if site.observed:
-            return (site.value != torch.arange(site.prior.size, device=site.value.device)).float() * -1e4
+            return (
+                site.value != torch.arange(site.prior.size, device=site.value.device)
+            ).float() * -1e4
         return self.category_logits(site).log_softmax(-1)
 
     def expected_log_frequencies(self, image: ImageStructure) -> Tensor:
@@ -186,7 +196,9 @@ class Guide(ABC):
     def expected_log_words(self, structure: Structure) -> dict[Site, Tensor]:
         """(K, V): E ln theta for each appearance site."""
         return {
-            site: site.value.clamp(min=1e-37).log() if site.observed else expected_log(self.concentration(site))
+            site: site.value.clamp(min=1e-37).log()
+            if site.observed
+            else expected_log(self.concentration(site))
             for site in structure.appearances
         }
 

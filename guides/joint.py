@@ -25,14 +25,20 @@ class DPYGuide(Guide):
         zeros = image.layers.value.new_zeros(count, 1 + rank)
         return (
             self.param(image.layers, "loc", lambda: zeros),
-            self.param(image.layers, "scale_tril", (zeros + 1).diag_embed, constraints.lower_cholesky),
+            self.param(
+                image.layers, "scale_tril", (zeros + 1).diag_embed, constraints.lower_cholesky
+            ),
         )
 
-    def sample_regions(self, image: ImageStructure, log_likelihood: Tensor, sample: Sampler) -> None:
+    def sample_regions(
+        self, image: ImageStructure, log_likelihood: Tensor, sample: Sampler
+    ) -> None:
         assert image.sticks and image.layers and image.basis
         loc, scale = self.gaussians(image)
         thresholds = sample(image.sticks, Normal(loc[:, 0], scale[:, 0, 0]))
         shift = scale[:, 1:, 0] * ((thresholds - loc[:, 0]) / scale[:, 0, 0])[..., None]
-        weights = sample(image.layers, MultivariateNormal(loc[:, 1:] + shift, scale_tril=scale[:, 1:, 1:]))
+        weights = sample(
+            image.layers, MultivariateNormal(loc[:, 1:] + shift, scale_tril=scale[:, 1:, 1:])
+        )
         log_prior = FirstLayer(thresholds, weights, image.basis).logits
         sample(image.labels, Categorical(logits=log_prior + log_likelihood))

@@ -18,8 +18,12 @@ class HPYGuide(Guide):
 
     label_prior = StickBreaking
 
-    def sample_regions(self, image: ImageStructure, log_likelihood: Tensor, sample: Sampler) -> None:
+    def sample_regions(
+        self, image: ImageStructure, log_likelihood: Tensor, sample: Sampler
+    ) -> None:
         assert image.sticks
         concentration = self.concentration(image.sticks)
         sample(image.sticks, Beta(*concentration.T))
-        sample(image.labels, Categorical(logits=expected_log_weights(concentration) + log_likelihood))
+        sample(
+            image.labels, Categorical(logits=expected_log_weights(concentration) + log_likelihood)
+        )

@@ -11,7 +11,9 @@ from dpyseg.models.probit import log_probit
 from dpyseg.models.structure import ImageStructure
 
 
-def marginal_margins(threshold_loc: Tensor, threshold_scale: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
+def marginal_margins(
+    threshold_loc: Tensor, threshold_scale: Tensor, loc: Tensor, scale: Tensor
+) -> Tensor:
     """(N, T-1): Phi of this is q(u_ki < threshold_k), as in thesis 6.3.3."""
     variance = threshold_scale.square() + scale.T.square()
     return ((threshold_loc - loc.T) * variance.clamp(min=1e-12).rsqrt()).contiguous()
@@ -47,12 +49,18 @@ class ThesisGuide(Guide):
         sticks, layers, noise = image.sticks, image.layers, image.basis.noise
         return (
             self.param(sticks, "loc", lambda: torch.zeros_like(sticks.value)),
-            self.param(sticks, "scale", lambda: torch.full_like(sticks.value, 0.3), constraints.positive),
+            self.param(
+                sticks, "scale", lambda: torch.full_like(sticks.value, 0.3), constraints.positive
+            ),
             self.param(layers, "loc", lambda: torch.zeros_like(layers.value)),
-            self.param(layers, "scale", lambda: noise.sqrt().expand_as(layers.value), constraints.positive),
+            self.param(
+                layers, "scale", lambda: noise.sqrt().expand_as(layers.value), constraints.positive
+            ),
         )
 
-    def sample_regions(self, image: ImageStructure, log_likelihood: Tensor, sample: Sampler) -> None:
+    def sample_regions(
+        self, image: ImageStructure, log_likelihood: Tensor, sample: Sampler
+    ) -> None:
         assert image.sticks and image.layers
         if image.labels.observed:
             raise ValueError("labels cannot be conditioned on with explicit layers: use DPYGuide")
@@ -69,4 +77,6 @@ class ThesisGuide(Guide):
         # A hard threshold has no gradient, so the ELBO weighs the labels by their marginals. But
         # given the layers they have no entropy, and this factor takes it out again.
         with sample.plates(image.labels):
-            pyro.factor(f"{image.labels.name}_entropy", -marginal.log_prob(labels), has_rsample=True)
+            pyro.factor(
+                f"{image.labels.name}_entropy", -marginal.log_prob(labels), has_rsample=True
+            )

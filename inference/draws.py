@@ -11,7 +11,9 @@ from dpyseg.preprocessing.data import Data
 
 def plate_depth(structure: Structure) -> int:
     """Pyro's `max_plate_nesting`."""
-    return max((-frame.dim for site in structure.sites.values() for frame in site.plates), default=0)  # type: ignore[operator]
+    return max(
+        (-frame.dim for site in structure.sites.values() for frame in site.plates), default=0
+    )  # type: ignore[operator]
 
 
 @torch.no_grad()

@@ -138,7 +138,9 @@ class _Accounts:
     def _add_image(self, image: ImageStructure) -> None:
         log_likelihood = self.guide.log_likelihood(image, self.log_words)
         if image.sticks:
-            bound = _REGION_BOUNDS[type(self.guide).sample_regions](self.guide, image, log_likelihood)
+            bound = _REGION_BOUNDS[type(self.guide).sample_regions](
+                self.guide, image, log_likelihood
+            )
         else:
             bound = RegionBound({}, torch.ones_like(log_likelihood))
         terms = self.evaluation.terms
@@ -161,7 +163,9 @@ class _Accounts:
     def _add_categories(self, site: Site, words: dict[Site, Tensor]) -> Tensor:
         """Account for an image's categories; return their updated (T, K) probabilities."""
         log_probs = self.guide.category_log_probs(site)
-        self.evaluation.terms["categories"] += total(log_probs.exp() * (self.log_frequencies - log_probs))
+        self.evaluation.terms["categories"] += total(
+            log_probs.exp() * (self.log_frequencies - log_probs)
+        )
         if not site.observed:
             with torch.no_grad():
                 scores = sum(counts @ self.log_words[name].T for name, counts in words.items())

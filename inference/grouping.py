@@ -23,7 +23,9 @@ class Evidence:
             return torch.cat(parts, -1).detach().cpu().double().numpy()
 
         counts = [histogram.evidence for histogram in image.histograms]
-        priors = [prior_concentration(histogram.appearance).mean(0) for histogram in image.histograms]
+        priors = [
+            prior_concentration(histogram.appearance).mean(0) for histogram in image.histograms
+        ]
         return cls(joined(counts), joined(priors), np.cumsum([0] + [len(p) for p in priors[:-1]]))
 
     def like(self, counts: np.ndarray) -> "Evidence":
@@ -57,7 +59,9 @@ class Evidence:
         counts, sizes = self.pooled(labels).counts, np.bincount(labels).astype(float)
 
         def score(counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-            return self.log_marginal(counts) + (gammaln(sizes) if group_cost is None else -group_cost)
+            return self.log_marginal(counts) + (
+                gammaln(sizes) if group_cost is None else -group_cost
+            )
 
         def gains_with(a: int) -> np.ndarray:
             row = score(counts + counts[a], sizes + sizes[a]) - scores - scores[a]

@@ -13,7 +13,7 @@ from dpyseg.inference.starts import Start
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.models.structure import ImageStructure, Site, Structure
 
-GAP = 0.4  # how far a layer starts from its threshold, on either side
+GAP = 0.8  # how far a layer starts from its threshold, on either side
 TRUST = 0.5  # the precision with which each superpixel asks for that
 
 
@@ -25,24 +25,32 @@ def initial_params(structure: Structure, start: Start) -> dict[str, Tensor]:
     chosen = {}
     for number, image in enumerate(structure.images):
         device = image.labels.value.device
-        members = F.one_hot(torch.as_tensor(start.labels[number], device=device).long(), image.size).float()
+        members = F.one_hot(
+            torch.as_tensor(start.labels[number], device=device).long(), image.size
+        ).float()
         if image.layers:
             params |= _layers(image, members)
         elif image.sticks:
             counts[image.sticks] = stick_counts(members.sum(0))
         if image.categories and start.categories:
             own = torch.as_tensor(start.categories[number], device=device).long()
-            chosen[image.categories] = categories = F.one_hot(own, image.categories.prior.size).float()
+            chosen[image.categories] = categories = F.one_hot(
+                own, image.categories.prior.size
+            ).float()
             members = members[:, : len(own)] @ categories
             if structure.category_sticks:
                 counts[structure.category_sticks] += stick_counts(categories.sum(0))
         for histogram in image.histograms:
             counts[histogram.appearance] += members.T @ histogram.evidence
-    params |= {f"{site.name}.concentration": prior_concentration(site) + n for site, n in counts.items()}
+    params |= {
+        f"{site.name}.concentration": prior_concentration(site) + n for site, n in counts.items()
+    }
     for site, categories in chosen.items():
         logits = categories.new_zeros(len(site.value), site.prior.size)
         if structure.category_sticks:  # what a region with no superpixels should believe
-            logits += expected_log_weights(params[f"{structure.category_sticks.name}.concentration"])
+            logits += expected_log_weights(
+                params[f"{structure.category_sticks.name}.concentration"]
+            )
         logits[: len(categories)] = 8 * categories
         params[f"{site.name}.logits"] = logits
     return params
@@ -59,7 +67,9 @@ def _layers(image: ImageStructure, members: Tensor) -> dict[str, Tensor]:
     scale = F.pad(spread[:, None], (0, basis.rank), value=1.0).diag_embed()
 
     noise = basis.noise[:, None]
-    precision = layer_precisions(basis.design, TRUST * noise * (stops + passes), torch.ones_like(mean[:used]))
+    precision = layer_precisions(
+        basis.design, TRUST * noise * (stops + passes), torch.ones_like(mean[:used])
+    )
     covariance = torch.linalg.inv(precision.double())
     pull = (TRUST * GAP * noise.sqrt() * (stops - passes)).T @ basis.design
     loc[:used] = (covariance.float() @ pull[..., None])[..., 0]

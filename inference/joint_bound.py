@@ -44,7 +44,9 @@ def joint_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) 
     design = image.basis.design
     mean = design @ loc[:used].T
     spread = torch.linalg.vector_norm(design @ scale[:used], dim=-1).T.contiguous()
-    labels, responsibilities, slope, spread_slope = _expectations(mean, spread, log_likelihood[:, : used + 1])
+    labels, responsibilities, slope, spread_slope = _expectations(
+        mean, spread, log_likelihood[:, : used + 1]
+    )
 
     thresholds = threshold_term(image.sticks.prior, loc[:, 0], scale[:, 0, 0])
     log_scales = scale.diagonal(dim1=1, dim2=2)[:, 1:].log()

@@ -21,7 +21,9 @@ class NaturalGradient(PyroOptim):
         svi = SVI(model, guide, optim, FastELBO(optim))
     """
 
-    def __init__(self, step_size: float = 0.5, learning_rate: float = 0.1, stiff: Container[str] = ()) -> None:
+    def __init__(
+        self, step_size: float = 0.5, learning_rate: float = 0.1, stiff: Container[str] = ()
+    ) -> None:
         if not 0 < step_size <= 1:
             raise ValueError(f"step_size must lie in (0, 1], not {step_size!r}")
 
@@ -39,7 +41,9 @@ class NaturalGradient(PyroOptim):
         others = set(params)
         with torch.no_grad():
             # Work out every step before taking any: each must see the old values of the others.
-            for param, value, constraint in [a for update in updates for a in update(self.step_size)]:
+            for param, value, constraint in [
+                a for update in updates for a in update(self.step_size)
+            ]:
                 stored = param.unconstrained()  # type: ignore[attr-defined]
                 stored.copy_(transform_to(constraint).inv(value))
                 others.discard(stored)

@@ -19,12 +19,18 @@ from dpyseg.models.structure import Program
 from dpyseg.preprocessing.data import Data
 
 
-def pair(model: Program, guide: type[Guide] | Program | None, data: Data) -> tuple[Program, Program]:
+def pair(
+    model: Program, guide: type[Guide] | Program | None, data: Data
+) -> tuple[Program, Program]:
     """The model in the form that its guide needs, and that guide."""
     if isinstance(model, type):
         raise TypeError(f"pass a model, such as {model.__name__}(), and not its class")
     family = guide if isinstance(guide, type) else type(guide)
-    if isinstance(model, LayeredModel) and issubclass(family, ThesisGuide) and not model.explicit_layers:
+    if (
+        isinstance(model, LayeredModel)
+        and issubclass(family, ThesisGuide)
+        and not model.explicit_layers
+    ):
         model = replace(model, explicit_layers=True)
     structure = structure_of(model, data)
     if guide is None:

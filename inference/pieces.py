@@ -100,13 +100,17 @@ def threshold_term(prior: Any, loc: Tensor, scale: Tensor) -> ThresholdTerm:
     with torch.no_grad():  # Stein's identities give the derivatives from the same values
         slope = (log_prior * nodes).sum(0) / scale
         curvature = -(log_prior * (nodes.square() - 1)).sum(0) / scale.square()
-    return ThresholdTerm(total(log_prior) + entropy, slope.float(), curvature.float().clamp(min=1e-3))
+    return ThresholdTerm(
+        total(log_prior) + entropy, slope.float(), curvature.float().clamp(min=1e-3)
+    )
 
 
 @cache
 def _hermite(device: torch.device) -> tuple[Tensor, Tensor]:
     nodes, weights = np.polynomial.hermite_e.hermegauss(16)
-    return torch.tensor(nodes, device=device)[:, None], torch.tensor(weights / weights.sum(), device=device)[:, None]
+    return torch.tensor(nodes, device=device)[:, None], torch.tensor(
+        weights / weights.sum(), device=device
+    )[:, None]
 
 
 def conjugate(param: Tensor, value: Tensor) -> Update:

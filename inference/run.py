@@ -59,7 +59,9 @@ class Run:
             while len(self.history) < until and not self.converged:
                 self.history.append(-self._svi.step(self.data))
                 if not math.isfinite(self.history[-1]):
-                    raise FloatingPointError(f"the ELBO is {self.history[-1]} at step {len(self.history)}")
+                    raise FloatingPointError(
+                        f"the ELBO is {self.history[-1]} at step {len(self.history)}"
+                    )
                 if self.callback:
                     self.callback(len(self.history) - 1, self.history[-1])
                 if natural:

@@ -26,7 +26,7 @@ from dpyseg.preprocessing.data import Data
 FAST_STEPS = 300
 STOCK_STEPS = 500
 #: After so many steps, starts more than so many nats per superpixel behind the best are dropped.
-HEATS = ((8, 0.08), (14, 0.03))
+HEATS = ((5, 0.04), (9, 0.01))
 SIMPLIFICATIONS = 3
 JUMP = 0.5  # the first step in the logarithm of a learned kernel setting
 
@@ -48,7 +48,11 @@ class Search:
         self.init = self.options.init
         if self.init is None:
             default = getattr(poutine.unwrap(self.model), "default_init", "auto")
-            self.init = self.guide.initial if isinstance(self.guide, Guide) and self.guide.initial else default
+            self.init = (
+                self.guide.initial
+                if isinstance(self.guide, Guide) and self.guide.initial
+                else default
+            )
         self.inexact = bool(objections(self.structure, self.guide))
         self.fast_steps = FAST_STEPS if self.inexact else self.options.steps or FAST_STEPS
         self.kernel_settings = _kernel_settings(self.structure)
@@ -125,7 +129,9 @@ class Search:
                 shift *= -1 if misses % 2 else -0.4
         return winner
 
-    def _challenge(self, winner: Run, start: Start, shifts: Mapping[str, float] | None = None) -> Run:
+    def _challenge(
+        self, winner: Run, start: Start, shifts: Mapping[str, float] | None = None
+    ) -> Run:
         """Race the winner against a new start that inherits its hyperparameters, shifted."""
         assert isinstance(winner.guide, Guide)
         learned = {
@@ -133,7 +139,10 @@ class Search:
             for name, value in winner.store["params"].items()
             if not name.startswith(winner.guide.prefix)
         }
-        store: Any = {"params": learned, "constraints": {n: winner.store["constraints"][n] for n in learned}}
+        store: Any = {
+            "params": learned,
+            "constraints": {n: winner.store["constraints"][n] for n in learned},
+        }
         with pyro.get_param_store().scope(store):
             params = initial_params(structure_of(self.model, self.data), start)
         challenger = self._fast_run(winner.guide.starting_at(params))
@@ -153,13 +162,19 @@ class Search:
 
     def _fast_run(self, guide: Guide) -> Run:
         optim = NaturalGradient(stiff=self.kernel_settings)
-        return self._run(guide, optim, FastELBO(optim, approximate=self.inexact), quiet=self.inexact)
+        return self._run(
+            guide, optim, FastELBO(optim, approximate=self.inexact), quiet=self.inexact
+        )
 
     def _chosen_run(self, guide: Program) -> Run:
         """With the caller's optimiser and loss, or stock ones."""
         optim, loss = self.options.optim, self.options.loss
         if loss is None:
-            loss = FastELBO(optim) if isinstance(optim, NaturalGradient) else stock_elbo(self.structure)
+            loss = (
+                FastELBO(optim)
+                if isinstance(optim, NaturalGradient)
+                else stock_elbo(self.structure)
+            )
         if optim is None and isinstance(loss, FastELBO):
             optim = loss.optim
         if optim is None:
@@ -183,7 +198,13 @@ def _kernel_settings(structure: Structure) -> list[str]:
     if basis is None or not basis.loadings.requires_grad:
         return []
     params = {name: p for name, p in pyro.get_param_store().named_parameters() if p.numel() == 1}
-    slopes = torch.autograd.grad(basis.loadings.sum(), list(params.values()), allow_unused=True, retain_graph=True) if params else ()
+    slopes = (
+        torch.autograd.grad(
+            basis.loadings.sum(), list(params.values()), allow_unused=True, retain_graph=True
+        )
+        if params
+        else ()
+    )
     return [name for name, slope in zip(params, slopes, strict=True) if slope is not None]
 
 

@@ -48,7 +48,9 @@ def solve(model: Program, data: Data, options: Options) -> Solution:
         structure = structure_of(paired, data)
         if _separable(paired, guide, structure, options):
             assert isinstance(guide, Guide)
-            solution = _joined([solve(model, Data([scene]), options) for scene in data], guide, data)
+            solution = _joined(
+                [solve(model, Data([scene]), options) for scene in data], guide, data
+            )
             return replace(solution, seconds=time.perf_counter() - started)
         search = Search(paired, guide, data, structure, options)
         run = search.best()
@@ -91,13 +93,19 @@ def _notes(run: Run, summary: Summary, structure: Structure, options: Options) -
     for image, labels in zip(structure.images, found.labels, strict=False):
         if len(np.unique(labels)) == image.size > 1:
             regions = "layers" if image.layers else "regions"
-            notes.append(f"ran out of {regions}: all {image.size} are in use, so raise truncation or lower detail")
+            notes.append(
+                f"ran out of {regions}: all {image.size} are in use, so raise truncation or lower detail"
+            )
             break
     if found.categories:
         size = summary.category_probs[0].shape[1]
-        used = np.concatenate([own[labels] for own, labels in zip(found.categories, found.labels, strict=True)])
+        used = np.concatenate(
+            [own[labels] for own, labels in zip(found.categories, found.labels, strict=True)]
+        )
         if len(np.unique(used)) == size > 1:
-            notes.append(f"ran out of categories: all {size} are in use, so raise category_truncation")
+            notes.append(
+                f"ran out of categories: all {size} are in use, so raise category_truncation"
+            )
     return notes
 
 

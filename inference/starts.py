@@ -11,7 +11,7 @@ from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.merging import by_area, connected_segments, merge_by_contour
 
-CONTOUR_THRESHOLDS = (0.2, 0.26, 0.33, 0.42)
+CONTOUR_THRESHOLDS = (0.23, 0.29, 0.36)
 SMALLEST_REGION = 0.003  # as a share of the image
 MOST_CLUSTERS = 24
 LAYER_COST = 15.0  # roughly the nats that the layer of a small region costs
@@ -39,16 +39,22 @@ class Start:
         return regions + max((own[labels].max() for own, labels in pairs), default=0)
 
 
-def contour_starts(graph: Graph, most: int, thresholds: tuple[float, ...] | None = None) -> list[np.ndarray]:
+def contour_starts(
+    graph: Graph, most: int, thresholds: tuple[float, ...] | None = None
+) -> list[np.ndarray]:
     """Regions left by merging across contours weaker than each threshold, the largest first."""
     cuts = merge_by_contour(graph, thresholds or CONTOUR_THRESHOLDS)
     return [connected_segments(graph, labels, SMALLEST_REGION, most) for labels in cuts]
 
 
-def find_starts(structure: Structure, data: Data, strategy: str, rng: np.random.Generator) -> list[Start]:
+def find_starts(
+    structure: Structure, data: Data, strategy: str, rng: np.random.Generator
+) -> list[Start]:
     """Distinct starts by one of the `STRATEGIES`."""
     if strategy not in STRATEGIES:
-        raise ValueError(f"init must be one of {STRATEGIES}, labels or parameters, not {strategy!r}")
+        raise ValueError(
+            f"init must be one of {STRATEGIES}, labels or parameters, not {strategy!r}"
+        )
     options = [
         _labellings(image, scene.graph, strategy, rng)
         for image, scene in zip(structure.images, data, strict=True)
@@ -62,15 +68,20 @@ def find_starts(structure: Structure, data: Data, strategy: str, rng: np.random.
     return starts
 
 
-def _labellings(image: ImageStructure, graph: Graph, strategy: str, rng: np.random.Generator) -> list[np.ndarray]:
+def _labellings(
+    image: ImageStructure, graph: Graph, strategy: str, rng: np.random.Generator
+) -> list[np.ndarray]:
     if image.labels.observed:
         return [image.labels.value.cpu().numpy()]
     evidence = Evidence.of(image)
     if strategy == "kmeans":
         return [by_area(evidence.kmeans(image.size, rng), graph.areas)]
-    follows_contours = image.basis is not None and graph.contours.any()
-    if strategy == "contours" or (strategy == "auto" and follows_contours):
-        return contour_starts(graph, image.size)
+    contours = []
+    if strategy == "contours" or (strategy == "auto" and image.basis and graph.contours.any()):
+        contours = contour_starts(graph, image.size)
+        # Under a contour kernel, starts from appearance find higher ELBOs and worse segments.
+        if strategy == "contours" or (image.basis and image.basis.uses_contours):
+            return contours
     views = [evidence]
     if image.basis is not None:  # neighbours probably share a region, and so can pool their counts
         neighbours = graph.adjacency(np.ones(len(graph.edges)))
@@ -78,7 +89,7 @@ def _labellings(image: ImageStructure, graph: Graph, strategy: str, rng: np.rand
     clusterings = [view.kmeans(min(image.size, MOST_CLUSTERS), rng) for view in views]
     labellings = [evidence.merged(labels) for labels in clusterings]
     labellings.append(evidence.merged(clusterings[-1], LAYER_COST))
-    return [by_area(labels, graph.areas) for labels in labellings]
+    return contours + [by_area(labels, graph.areas) for labels in labellings]
 
 
 def with_categories(
@@ -90,7 +101,9 @@ def with_categories(
         return Start(list(labels))
     regions, ends = _all_regions(structure, labels)
     categories = regions.kmeans(site.prior.size, rng)
-    categories = by_area(regions.merged(categories) if merge else categories, np.ones(len(categories)))
+    categories = by_area(
+        regions.merged(categories) if merge else categories, np.ones(len(categories))
+    )
     return Start(list(labels), np.split(categories, ends))
 
 
@@ -98,7 +111,9 @@ def simplified(structure: Structure, data: Data, found: Start) -> Start:
     """A fit's labelling with its empty classes dropped, like ones merged, and the largest first."""
     labels = []
     for image, scene, regions in zip(structure.images, data, found.labels, strict=True):
-        merged = Evidence.of(image).merged(regions, None if image.basis is None else LAYER_COST)
+        # A region that the contours enclose needs little from its layer.
+        cost = image.basis and (0.0 if image.basis.uses_contours else LAYER_COST)
+        merged = Evidence.of(image).merged(regions, cost)
         labels.append(by_area(merged, scene.graph.areas))
     if found.categories is None:
         return Start(labels)
@@ -113,6 +128,8 @@ def simplified(structure: Structure, data: Data, found: Start) -> Start:
 
 def _all_regions(structure: Structure, labels: Sequence[np.ndarray]) -> tuple[Evidence, np.ndarray]:
     """The evidence of every region of every image, and where each image's regions end."""
-    pooled = [Evidence.of(image).pooled(own) for image, own in zip(structure.images, labels, strict=True)]
+    pooled = [
+        Evidence.of(image).pooled(own) for image, own in zip(structure.images, labels, strict=True)
+    ]
     counts = [evidence.counts for evidence in pooled]
     return pooled[0].like(np.concatenate(counts)), np.cumsum([len(rows) for rows in counts])[:-1]

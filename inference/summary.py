@@ -47,7 +47,9 @@ class Summary:
 def stock_elbo(structure: Structure) -> ELBO:
     if structure.couplings:
         return Trace_ELBO(max_plate_nesting=plate_depth(structure))
-    return TraceEnum_ELBO(max_plate_nesting=plate_depth(structure), strict_enumeration_warning=False)
+    return TraceEnum_ELBO(
+        max_plate_nesting=plate_depth(structure), strict_enumeration_warning=False
+    )
 
 
 @torch.no_grad()
@@ -64,7 +66,10 @@ def summarise(run: Run, approximate: bool = False) -> Summary:
             responsibilities = [torch.stack(probs).mean(0) for probs in by_image]
         else:
             loss = stock_elbo(structure)
-            elbos, terms = [-loss.loss(run.model, guide, run.data) for _ in range(STOCK_REPEATS)], {}
+            elbos, terms = (
+                [-loss.loss(run.model, guide, run.data) for _ in range(STOCK_REPEATS)],
+                {},
+            )
             responsibilities = _label_frequencies(run, structure)
         categories = [
             guide.category_log_probs(image.categories).exp()
@@ -80,11 +85,16 @@ def _label_frequencies(run: Run, structure: Structure) -> list[torch.Tensor]:
     """From draws. A foreign model has labels if it calls them what the collection's models do."""
     names = [image.labels.name for image in structure.images]
     names = names or [prefix + "labels" for prefix, _ in prefixed(run.data)]
-    if not all(name in structure.sites and structure.sites[name].prior.has_enumerate_support for name in names):
+    if not all(
+        name in structure.sites and structure.sites[name].prior.has_enumerate_support
+        for name in names
+    ):
         return []
     sizes = [len(structure.sites[name].prior.enumerate_support(expand=False)) for name in names]
     draws = [draw(run.model, run.guide, run.data, structure) for _ in range(32)]
     return [
-        F.one_hot(torch.stack([values[name].flatten().long() for values in draws]), size).float().mean(0)
+        F.one_hot(torch.stack([values[name].flatten().long() for values in draws]), size)
+        .float()
+        .mean(0)
         for name, size in zip(names, sizes, strict=True)
     ]

@@ -47,7 +47,10 @@ def thesis_bound(guide: ThesisGuide, image: ImageStructure, log_likelihood: Tens
         for halving in range(HALVINGS):
             moved = _between(current, target, step_size / 2**halving)
             new_terms, new_responsibilities = _evaluate(moved, image)
-            if new_terms["layers"] + new_terms["sticks"] + total(new_responsibilities * advantage) > before:
+            if (
+                new_terms["layers"] + new_terms["sticks"] + total(new_responsibilities * advantage)
+                > before
+            ):
                 kinds = (constraints.real, constraints.positive) * 2
                 return [Assignment(*parts) for parts in zip(current, moved, kinds, strict=True)]
         return []
@@ -85,7 +88,9 @@ def _newton_target(q: Gaussians, image: ImageStructure, gains: Tensor) -> Gaussi
     slope = margin_slopes(gains, margins, *log_probit(margins)) * variance.rsqrt()
     curvature = slope * margins * variance.rsqrt()
     thresholds = threshold_term(image.sticks.prior, q.threshold_loc, q.threshold_scale)
-    threshold_precision = (thresholds.curvature + curvature.sum(0)).clamp(min=q.threshold_scale**-2 / 4)
+    threshold_precision = (thresholds.curvature + curvature.sum(0)).clamp(
+        min=q.threshold_scale**-2 / 4
+    )
     precision = (basis.precision_diagonal + curvature.T).clamp(min=q.scale**-2 / 4)
 
     # A Newton step on the means, with a positive stand-in for the curvature. In terms of
@@ -100,7 +105,9 @@ def _newton_target(q: Gaussians, image: ImageStructure, gains: Tensor) -> Gaussi
     step = torch.linalg.solve(layer_precisions(basis.design, share, thresholds.curvature), gradient)
     residual_step = residual_slope / (1 + stiffness) + share * (basis.design @ step.T)
     loc = q.loc + step[:, 1:] @ basis.loadings.T + (root * residual_step).T
-    return Gaussians(q.threshold_loc + step[:, 0], threshold_precision.rsqrt(), loc, precision.rsqrt())
+    return Gaussians(
+        q.threshold_loc + step[:, 0], threshold_precision.rsqrt(), loc, precision.rsqrt()
+    )
 
 
 def _between(start: Gaussians, end: Gaussians, share: float) -> Gaussians:

@@ -15,7 +15,7 @@ class Appearance:
     The share `adaptation` of rho follows the word frequencies of the data; the rest is uniform.
     """
 
-    concentration: float = 0.3
+    concentration: float = 3.0
     adaptation: float = 0.5
 
     def __post_init__(self) -> None:

@@ -56,7 +56,7 @@ class Model(ABC):
     histograms: Sequence[str] | None = None
     #: How many independent draws an average superpixel is worth. More gives finer segments.
     #: None takes every pixel as a draw, as the thesis does.
-    detail: float | None = 1.0
+    detail: float | None = 0.7
     #: The most regions that an image can have.
     truncation: int = 32
     #: How `dpyseg.fit` starts unless it is told otherwise.
@@ -67,7 +67,9 @@ class Model(ABC):
         if self.detail is not None:
             check_positive("detail", self.detail)
         if self.histograms is not None:
-            names = (self.histograms,) if isinstance(self.histograms, str) else tuple(self.histograms)
+            names = (
+                (self.histograms,) if isinstance(self.histograms, str) else tuple(self.histograms)
+            )
             if not names or len(set(names)) < len(names):
                 raise ValueError(f"histograms must name one or more, each once, not {names!r}")
             object.__setattr__(self, "histograms", names)
@@ -94,7 +96,9 @@ class Model(ABC):
     def observed(self, data: Data) -> Sequence[str]:
         """The names of the histograms that this model observes in `data`."""
         if not isinstance(data, Data):
-            raise TypeError(f"a model takes what dpyseg.preprocess returns, not {type(data).__name__}")
+            raise TypeError(
+                f"a model takes what dpyseg.preprocess returns, not {type(data).__name__}"
+            )
         available = list(data[0].counts)
         for name in self.histograms or ():
             if name not in available:
@@ -109,7 +113,9 @@ class Model(ABC):
         with pyro.plate(prefix + plate, size, dim=-1):
             for name in names:
                 totals = torch.stack([scene.counts[name].sum(0) for scene in scenes]).sum(0)
-                appearance[name] = pyro.sample(f"{prefix}{name}_appearance", self.appearance.prior(totals))
+                appearance[name] = pyro.sample(
+                    f"{prefix}{name}_appearance", self.appearance.prior(totals)
+                )
         return appearance
 
     def observe(

@@ -40,7 +40,9 @@ class Basis:
     @cached_property
     def projection(self) -> Tensor:
         """(R, N): maps a layer u to E[w | u]."""
-        return torch.cholesky_solve((self.loadings.T / self.noise).double(), self._capacitance).float()
+        return torch.cholesky_solve(
+            (self.loadings.T / self.noise).double(), self._capacitance
+        ).float()
 
     @cached_property
     def precision_diagonal(self) -> Tensor:

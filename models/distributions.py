@@ -72,7 +72,9 @@ class ProbitBeta(Lazy):
     def log_prob(self, value: Tensor) -> Tensor:
         log_stop, log_pass = log_probit(value)
         log_beta = self.a.lgamma() + self.b.lgamma() - (self.a + self.b).lgamma()
-        return (self.a - 1) * log_stop + (self.b - 1) * log_pass - log_beta + log_normal_density(value)
+        return (
+            (self.a - 1) * log_stop + (self.b - 1) * log_pass - log_beta + log_normal_density(value)
+        )
 
 
 class GaussianLayer(Lazy):

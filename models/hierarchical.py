@@ -16,7 +16,9 @@ from dpyseg.models.sticks import PitmanYor
 from dpyseg.preprocessing.data import Data, Scene
 
 
-def sample_sticks(prefix: str, kind: str, prior: PitmanYor, size: int, device: torch.device) -> Tensor:
+def sample_sticks(
+    prefix: str, kind: str, prior: PitmanYor, size: int, device: torch.device
+) -> Tensor:
     """The size - 1 random sticks of a truncated process. The last stick is 1."""
     if size == 1:
         return torch.empty(0, device=device)

@@ -54,7 +54,9 @@ class Kernel:
         """(N, rank or fewer): A, with A A' close to the correlation matrix."""
         matrix = torch.as_tensor(self.covariance(graph)).double()
         if matrix.shape != (len(graph), len(graph)):
-            raise ValueError(f"{self!r} gave shape {tuple(matrix.shape)} for {len(graph)} superpixels")
+            raise ValueError(
+                f"{self!r} gave shape {tuple(matrix.shape)} for {len(graph)} superpixels"
+            )
         scale = matrix.diagonal().rsqrt()
         correlation = matrix * scale * scale[:, None]
         if not torch.allclose(correlation, correlation.T, atol=1e-5):  # also false for NaN
@@ -144,11 +146,14 @@ class ContourKernel(Kernel):
     Neighbours are tied by the weight (border length / superpixel side) exp(-sharpness * contour).
     With L the graph's Laplacian and M the areas in thousandths of the image, a layer solves
     (L + decay M) u = sqrt(M) z for white noise z: a Matern field on the graph. A larger `decay`
-    shortens its reach.
+    shortens its reach. The default leaves it to the contours to end a segment, so on a graph
+    that has none the decay is at least 0.03.
     """
 
-    sharpness: float = 10.0
-    decay: float = 0.01
+    sharpness: float = 15.0
+    decay: float = 0.0003
+    rank: int = 32
+    least_noise: float = 0.04
     uses_contours: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -157,10 +162,13 @@ class ContourKernel(Kernel):
         check_positive("decay", self.decay)
 
     def loadings(self, graph: Graph) -> Tensor:
-        ties = graph.lengths / np.sqrt(graph.areas.mean()) * np.exp(-self.sharpness * graph.contours)
+        ties = (
+            graph.lengths / np.sqrt(graph.areas.mean()) * np.exp(-self.sharpness * graph.contours)
+        )
         mass = 1000 * graph.areas / graph.areas.sum()
         adjacency = graph.adjacency(ties)
-        operator = sparse.diags_array(adjacency.sum(1) + self.decay * mass) - adjacency
+        decay = self.decay if graph.contours.any() else max(self.decay, 0.03)
+        operator = sparse.diags_array(adjacency.sum(1) + decay * mass) - adjacency
         solver = splu(operator.tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
         return _leading_correlations(solver, torch.from_numpy(mass)[:, None], self.rank)
 

@@ -66,7 +66,13 @@ class LayeredModel(Model):
             thresholds = pyro.sample(prefix + "thresholds", prior)
             if self.explicit_layers:
                 layers = pyro.sample(prefix + "layers", GaussianLayer(basis))
-                return FirstUnderThreshold(thresholds, layers), {"thresholds": thresholds, "layers": layers}
+                return FirstUnderThreshold(thresholds, layers), {
+                    "thresholds": thresholds,
+                    "layers": layers,
+                }
             white = Normal(basis.noise.new_zeros(basis.rank), 1.0).to_event(1)
             weights = pyro.sample(prefix + "weights", white)
-            return FirstLayer(thresholds, weights, basis), {"thresholds": thresholds, "weights": weights}
+            return FirstLayer(thresholds, weights, basis), {
+                "thresholds": thresholds,
+                "weights": weights,
+            }

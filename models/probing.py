@@ -29,7 +29,9 @@ def _dependencies(structure: Structure, again: dict[str, Site]) -> Iterator[str]
     for image in structure.images:
         roots += [image.sticks, image.layers]
         other = again[image.labels.name].prior
-        if isinstance(other, FirstLayer) and not other.basis.design.equal(image.labels.prior.basis.design):
+        if isinstance(other, FirstLayer) and not other.basis.design.equal(
+            image.labels.prior.basis.design
+        ):
             yield "the kernel depends on other draws"
         for site in (histogram.site for histogram in image.histograms):
             if again[site.name].prior.weight != site.prior.weight:
@@ -42,7 +44,9 @@ def _dependencies(structure: Structure, again: dict[str, Site]) -> Iterator[str]
 def _couplings(model: Program, data: Data, structure: Structure) -> Iterator[str]:
     """Added sites outside the plate of a discrete site whose density still depends on it."""
     values = {name: site.value for name, site in structure.sites.items() if not site.observed}
-    choices = [site for image in structure.images for site in (image.labels, image.categories) if site]
+    choices = [
+        site for image in structure.images for site in (image.labels, image.categories) if site
+    ]
     for choice in choices:
         outside = [site for site in structure.others if not set(choice.plates) <= set(site.plates)]
         if choice.observed or not outside:
@@ -57,7 +61,9 @@ def _add_potentials(model: Program, data: Data, structure: Structure) -> None:
     """Tabulate the added observations and factors that depend on a superpixel's label alone."""
     for image in structure.images:
         labels = image.labels
-        inside = [site for site in structure.others if site.observed and site.plates == labels.plates]
+        inside = [
+            site for site in structure.others if site.observed and site.plates == labels.plates
+        ]
         if inside and not labels.observed:
             each = {labels.name: torch.arange(image.size, device=labels.value.device)[:, None]}
             first, second = (_log_densities(model, data, inside, each, seed) for seed in (0, 1))

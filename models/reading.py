@@ -82,7 +82,9 @@ def _read(sites: dict[str, Site], learned: bool, data: Data) -> Structure:
     if len({(type(image.labels.prior), image.categories is None) for image in images}) > 1:
         raise _Foreign
     shared = {image.category_sticks for image in images}
-    own = [site for image in images for site in (image.sticks, image.layers, image.categories) if site]
+    own = [
+        site for image in images for site in (image.sticks, image.layers, image.categories) if site
+    ]
     if len(shared) > 1 or len(set(own) | shared) < len(own) + len(shared):
         raise _Foreign  # images are tied in some other way than through categories
     others = [site for site in sites.values() if site not in used]

@@ -33,7 +33,9 @@ class PitmanYor:
     def proportions(self, count: int, name: str) -> Beta:
         """The prior of the first `count` sticks. `name` prefixes any learned parameter."""
         discount = current_value(f"{name}_discount", self.discount, constraints.unit_interval)
-        concentration = current_value(f"{name}_concentration", self.concentration, constraints.positive)
+        concentration = current_value(
+            f"{name}_concentration", self.concentration, constraints.positive
+        )
         return Beta(1 - discount, concentration + discount * torch.arange(1, count + 1))
 
     def thresholds(self, count: int, name: str) -> Distribution:

@@ -111,4 +111,12 @@ def _site(node: dict[str, Any]) -> Site:
     plates = tuple(frame for frame in node["cond_indep_stack"] if frame.vectorized)
     scale = torch.as_tensor(node["scale"] * (1 if node["mask"] is None else node["mask"])).double()
     reweighted = bool((scale != 1).any())
-    return Site(node["name"], node["fn"], node["value"], node["is_observed"], plates, scale.mean().item(), reweighted)
+    return Site(
+        node["name"],
+        node["fn"],
+        node["value"],
+        node["is_observed"],
+        plates,
+        scale.mean().item(),
+        reweighted,
+    )

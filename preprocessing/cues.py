@@ -45,7 +45,9 @@ class Cues:
         contours = ridges * (1 - textureness(histograms, angle, ridges > 0))
         # Colour is pooled over a wider neighbourhood where the ridges turned out to be texture.
         textured = np.tanh(20 * ndimage.gaussian_filter(ridges - contours, 4))
-        hsv = (1 - textured / 2) * blobs + textured / 2 * ndimage.uniform_filter(blobs, 5, axes=(2, 3))
+        hsv = (1 - textured / 2) * blobs + textured / 2 * ndimage.uniform_filter(
+            blobs, 5, axes=(2, 3)
+        )
         distances = chi_squared(soft_bins.T[:, :, None], soft_bins.T[:, None])
         return cls(hsv, stretch(textons, energy.shape), distances, energy, contours)
 
@@ -53,7 +55,9 @@ class Cues:
 def hsv_blobs(rgb: np.ndarray) -> np.ndarray:
     """(3, bins, h, w): a Gaussian blob around each pixel's hue, saturation and value (3.2.1)."""
     hsv = np.moveaxis(rgb2hsv(rgb.astype(np.float32) / 255), -1, 0)
-    offsets = np.abs(hsv[:, None] - ((np.arange(BINS, dtype=np.float32) + 0.5) / BINS)[:, None, None])
+    offsets = np.abs(
+        hsv[:, None] - ((np.arange(BINS, dtype=np.float32) + 0.5) / BINS)[:, None, None]
+    )
     offsets[0] = np.minimum(offsets[0], 1 - offsets[0])  # hue is circular
     # Hue says nothing near grey, nor saturation near black, so there their blobs are wide.
     offsets[0] *= np.minimum(1, 6 * hsv[1] * hsv[2])
@@ -80,7 +84,9 @@ def oriented_energy(rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The strongest even-and-odd response in any direction, from 0 to 1, and that direction."""
     lab = rgb2lab(rgb.astype(np.float32) / 255) * np.array(LAB_WEIGHTS, np.float32)
     power = sum(np.square(filter_responses(lab[..., channel])) for channel in range(3))
-    oriented = power[..., : 2 * len(SCALES) * ORIENTATIONS].reshape(*rgb.shape[:2], 2, -1, ORIENTATIONS)
+    oriented = power[..., : 2 * len(SCALES) * ORIENTATIONS].reshape(
+        *rgb.shape[:2], 2, -1, ORIENTATIONS
+    )
     # A step edge gives the even filters side lobes, which half weight keeps below the main ridge.
     power = (oriented[:, :, 0] / 2 + oriented[:, :, 1]).mean(2)
     angle = power.argmax(-1).astype(np.float32) * (np.pi / ORIENTATIONS)
@@ -90,7 +96,10 @@ def oriented_energy(rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def suppress_non_maxima(energy: np.ndarray, angle: np.ndarray) -> np.ndarray:
     """Keep the pixels that are at least as strong as both their neighbours across the contour."""
     position, across = np.indices(energy.shape), np.stack([np.sin(angle), np.cos(angle)])
-    sides = (ndimage.map_coordinates(energy, position + s * across, order=1, mode="nearest") for s in (1, -1))
+    sides = (
+        ndimage.map_coordinates(energy, position + s * across, order=1, mode="nearest")
+        for s in (1, -1)
+    )
     return np.where(energy >= np.maximum(*sides), energy, 0)
 
 

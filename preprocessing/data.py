@@ -71,7 +71,9 @@ class Data:
         words = [{name: x.shape[1] for name, x in scene.counts.items()} for scene in self]
         for number, found in enumerate(words):
             if found != words[0]:
-                raise ValueError(f"image {number} has the histograms {found}; image 0 has {words[0]}")
+                raise ValueError(
+                    f"image {number} has the histograms {found}; image 0 has {words[0]}"
+                )
 
     def __len__(self) -> int:
         return len(self.scenes)
@@ -89,4 +91,6 @@ class Data:
 
     def to(self, device: str | torch.device) -> "Data":
         """The same data with its counts on `device`. Models compute wherever the counts are."""
-        return self.with_counts([{name: x.to(device) for name, x in s.counts.items()} for s in self])
+        return self.with_counts(
+            [{name: x.to(device) for name, x in s.counts.items()} for s in self]
+        )

@@ -20,7 +20,9 @@ class Feature(ABC):
 
     def __post_init__(self) -> None:
         if not isinstance(self.words, int) or not 2 <= self.words <= MAX_WORDS:
-            raise ValueError(f"words must be a whole number from 2 to {MAX_WORDS}, not {self.words!r}")
+            raise ValueError(
+                f"words must be a whole number from 2 to {MAX_WORDS}, not {self.words!r}"
+            )
 
     @property
     def name(self) -> str:

@@ -28,7 +28,9 @@ def filter_bank() -> np.ndarray:
             envelope = np.exp(-(across**2 + along**2) / 2)
             even.append((across**2 - 1) * envelope)
             odd.append(across * envelope)
-        centre, surround = (np.exp(-(row**2 + column**2) / (2 * s**2)) for s in (scale, 1.6 * scale))
+        centre, surround = (
+            np.exp(-(row**2 + column**2) / (2 * s**2)) for s in (scale, 1.6 * scale)
+        )
         spots.append(centre / centre.sum() - surround / surround.sum())
     bank = np.stack(even + odd + spots)
     bank -= bank.mean(axis=(1, 2), keepdims=True)
@@ -43,5 +45,7 @@ def brightness(rgb: np.ndarray) -> np.ndarray:
 def filter_responses(plane: np.ndarray, stride: int = 1) -> np.ndarray:
     """(h / stride, w / stride, 26): the bank's responses to an (h, w) float32 plane."""
     padded = torch.from_numpy(np.pad(plane, RADIUS, "reflect"))
-    responses = F.conv2d(padded[None, None], torch.from_numpy(filter_bank())[:, None], stride=stride)
+    responses = F.conv2d(
+        padded[None, None], torch.from_numpy(filter_bank())[:, None], stride=stride
+    )
     return responses[0].permute(1, 2, 0).contiguous().numpy()

@@ -26,7 +26,9 @@ class Graph:
         return f"Graph({len(self)} superpixels, {len(self.edges)} edges)"
 
     @classmethod
-    def from_superpixels(cls, superpixels: np.ndarray, contours: np.ndarray | None = None) -> "Graph":
+    def from_superpixels(
+        cls, superpixels: np.ndarray, contours: np.ndarray | None = None
+    ) -> "Graph":
         """Build the graph of an integer label image. Superpixels are numbered in order of id."""
         superpixels = np.asarray(superpixels)
         if superpixels.ndim != 2 or superpixels.dtype.kind not in "iu" or superpixels.size == 0:

@@ -42,7 +42,9 @@ class NormalizedCuts(Superpixels):
     def __call__(self, picture: Picture) -> Graph:
         cues = Cues.of(picture)
         gradient = sum(sobel(picture.rgb[..., channel] / np.float32(255)) for channel in range(3))
-        basins = Graph.from_superpixels(flood(gradient, BASINS_PER_SUPERPIXEL * max(self.count, 1000)))
+        basins = Graph.from_superpixels(
+            flood(gradient, BASINS_PER_SUPERPIXEL * max(self.count, 1000))
+        )
         affinity = _between_basins(cues, basins.index)
         rng = np.random.default_rng(0)
         parts = spectral_clusters(affinity, round(self.count**0.5), rng)
@@ -54,7 +56,9 @@ class NormalizedCuts(Superpixels):
             labels[members] = part * len(basins) + pieces
         superpixels = connected_segments(basins, labels, smallest=0, most=self.count)
         # A ridge is one pixel wide, and a border may run just beside it.
-        return Graph.from_superpixels(superpixels[basins.index], ndimage.maximum_filter(cues.contours, 3))
+        return Graph.from_superpixels(
+            superpixels[basins.index], ndimage.maximum_filter(cues.contours, 3)
+        )
 
 
 def pixel_affinities(cues: Cues) -> Iterator[tuple[Window, Window, np.ndarray]]:
@@ -65,14 +69,19 @@ def pixel_affinities(cues: Cues) -> Iterator[tuple[Window, Window, np.ndarray]]:
             continue
         left = max(0, -right)
         on_the_way = [
-            (slice(row, row + height - down), slice(left + column, left + column + width - abs(right)))
+            (
+                slice(row, row + height - down),
+                slice(left + column, left + column + width - abs(right)),
+            )
             for row, column in zip(*line(0, 0, down, right), strict=True)
         ]
         near, far = on_the_way[0], on_the_way[-1]
         intervening = 1 - np.maximum.reduce([cues.contours[window] for window in on_the_way])
         channels = zip(cues.hsv, HSV_SCALES, strict=True)
         colour = np.exp(-sum(chi_squared(h[:, *near], h[:, *far]) / scale for h, scale in channels))
-        texture = np.exp(-cues.texton_distances[cues.textons[near], cues.textons[far]] / TEXTURE_SCALE)
+        texture = np.exp(
+            -cues.texton_distances[cues.textons[near], cues.textons[far]] / TEXTURE_SCALE
+        )
         yield near, far, intervening * (colour + texture)
 
 
@@ -98,7 +107,9 @@ def smallest_eigenvectors(affinity: sparse.csr_array, count: int) -> np.ndarray:
     return vectors * root[:, None]
 
 
-def spectral_clusters(affinity: sparse.csr_array, count: int, rng: np.random.Generator) -> np.ndarray:
+def spectral_clusters(
+    affinity: sparse.csr_array, count: int, rng: np.random.Generator
+) -> np.ndarray:
     """(M,): k-means on the directions of the rows of the first `count` eigenvectors."""
     points = smallest_eigenvectors(affinity, min(max(count, 1), affinity.shape[0]))
     points /= np.linalg.norm(points, axis=1, keepdims=True) + 1e-12

@@ -63,7 +63,9 @@ def preprocess(
 def _describe(feature: Feature, picture: Picture) -> np.ndarray:
     grid = np.atleast_3d(np.asarray(feature.describe(picture), np.float32))
     if grid.ndim != 3 or grid.size == 0 or not np.isfinite(grid).all():
-        raise ValueError(f"{feature!r} must describe {picture.name} by finite (rows, columns, D) values")
+        raise ValueError(
+            f"{feature!r} must describe {picture.name} by finite (rows, columns, D) values"
+        )
     return grid
 
 
@@ -75,4 +77,6 @@ def _learn_words(grids: Iterable[np.ndarray], words: int, rng: np.random.Generat
 def _count_words(grid: np.ndarray, centres: np.ndarray, words: int, graph: Graph) -> torch.Tensor:
     word = nearest(grid.reshape(-1, grid.shape[2]), centres).reshape(grid.shape[:2])
     cells = graph.index * words + stretch(word, graph.index.shape)
-    return torch.from_numpy(np.bincount(cells.ravel(), minlength=len(graph) * words).reshape(-1, words))
+    return torch.from_numpy(
+        np.bincount(cells.ravel(), minlength=len(graph) * words).reshape(-1, words)
+    )

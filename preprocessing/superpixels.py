@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from skimage.segmentation import watershed
 
-from dpyseg.preprocessing.features import Colour, Feature, Texture
+from dpyseg.preprocessing.features import Colour, Embedding, Feature, Texture
 from dpyseg.preprocessing.graph import MAX_SUPERPIXELS, Graph
 from dpyseg.preprocessing.picture import Picture
 
@@ -20,7 +20,7 @@ class Superpixels(ABC):
 
     count: int = 1000
     #: The histograms that `preprocess` counts unless it is told otherwise.
-    features: ClassVar[tuple[Feature, ...]] = (Colour(), Texture())
+    features: ClassVar[tuple[Feature, ...]] = (Colour(), Texture(), Embedding())
 
     def __post_init__(self) -> None:
         if not isinstance(self.count, int) or not 1 <= self.count <= MAX_SUPERPIXELS:

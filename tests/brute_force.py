@@ -30,7 +30,9 @@ def stick_posterior(sticks, size, choices):
 
 def log_choices(sticks, size, choices):
     """ln p(choices) with the sticks integrated out."""
-    return (betaln(*stick_posterior(sticks, size, choices)) - betaln(*stick_prior(sticks, size))).sum()
+    return (
+        betaln(*stick_posterior(sticks, size, choices)) - betaln(*stick_prior(sticks, size))
+    ).sum()
 
 
 class Posterior:
@@ -47,21 +49,28 @@ class Posterior:
         self.classes = model.category_truncation if self.shared else model.truncation
         self.bases = None if isinstance(model, HPY) else [model.kernel.basis(s.graph) for s in data]
         self.log_labels = [
-            {z: self._log_labels(j, np.array(z)) for z in itertools.product(range(model.truncation), repeat=len(s))}
+            {
+                z: self._log_labels(j, np.array(z))
+                for z in itertools.product(range(model.truncation), repeat=len(s))
+            }
             for j, s in enumerate(data)
         ]
         categories = list(itertools.product(range(self.classes), repeat=model.truncation))
         joint = {
             (labels, chosen): self._log_joint(labels, chosen)
             for labels in itertools.product(*self.log_labels)
-            for chosen in (itertools.product(categories, repeat=len(data)) if self.shared else [None])
+            for chosen in (
+                itertools.product(categories, repeat=len(data)) if self.shared else [None]
+            )
         }
         self.log_evidence = logsumexp(list(joint.values()))
         self.log_discrete = {key: value - self.log_evidence for key, value in joint.items()}
 
     def _log_thresholds(self, thresholds):
         a, b = stick_prior(self.model.sticks, self.model.truncation)
-        log_sticks = (a - 1) * stats.norm.logcdf(thresholds) + (b - 1) * stats.norm.logsf(thresholds)
+        log_sticks = (a - 1) * stats.norm.logcdf(thresholds) + (b - 1) * stats.norm.logsf(
+            thresholds
+        )
         return log_sticks - betaln(a, b) + stats.norm.logpdf(thresholds)
 
     def _log_crossings(self, image, labels, thresholds, weights):
@@ -70,7 +79,9 @@ class Posterior:
         gaps = thresholds[..., None] - weights[..., None] * basis.loadings[:, 0].numpy()
         margins = gaps / basis.noise.sqrt().numpy()
         k = np.arange(self.model.truncation - 1)[:, None]
-        return (stats.norm.logcdf(margins) * (labels == k) + stats.norm.logsf(margins) * (labels > k)).sum(-1)
+        return (
+            stats.norm.logcdf(margins) * (labels == k) + stats.norm.logsf(margins) * (labels > k)
+        ).sum(-1)
 
     def _log_labels(self, image, labels):
         if self.bases is None or self.model.truncation == 1:
@@ -90,9 +101,15 @@ class Posterior:
 
     def _log_joint(self, labels, chosen):
         value = (log_beta(self._appearance(labels, chosen)) - log_beta(self.rho)).sum()
-        for x, weight, table, own in zip(self.counts, self.weights, self.log_labels, labels, strict=True):
+        for x, weight, table, own in zip(
+            self.counts, self.weights, self.log_labels, labels, strict=True
+        ):
             value += table[own] + weight * (gammaln(x.sum(1) + 1) - gammaln(x + 1).sum(1)).sum()
-        return value + (log_choices(self.model.category_sticks, self.classes, sum(chosen, ())) if self.shared else 0)
+        return value + (
+            log_choices(self.model.category_sticks, self.classes, sum(chosen, ()))
+            if self.shared
+            else 0
+        )
 
     def log_prob(self, draws):
         """(S,): the posterior's log density at draws of every site, each of shape (S, ...)."""
@@ -100,17 +117,25 @@ class Posterior:
         members = {}
         for n in range(len(draws["colour_appearance"])):
             labels = tuple(tuple(draws[p + "labels"][n].ravel()) for p in prefixes)
-            chosen = tuple(tuple(draws[p + "categories"][n].ravel()) for p in prefixes) if self.shared else None
+            chosen = (
+                tuple(tuple(draws[p + "categories"][n].ravel()) for p in prefixes)
+                if self.shared
+                else None
+            )
             members.setdefault((labels, chosen), []).append(n)
         result = np.zeros(len(draws["colour_appearance"]))
         for (labels, chosen), rows in members.items():
             own = {name: value[rows] for name, value in draws.items()}
             value = log_dirichlet(own["colour_appearance"], self._appearance(labels, chosen))
             if self.shared:
-                posterior = stick_posterior(self.model.category_sticks, self.classes, sum(chosen, ()))
+                posterior = stick_posterior(
+                    self.model.category_sticks, self.classes, sum(chosen, ())
+                )
                 value += stats.beta.logpdf(own["category_sticks"], *posterior).sum(-1)
             for j, prefix in enumerate(prefixes):
-                value += self._log_regions(j, labels[j], {k.removeprefix(prefix): v for k, v in own.items()})
+                value += self._log_regions(
+                    j, labels[j], {k.removeprefix(prefix): v for k, v in own.items()}
+                )
             result[rows] = value + self.log_discrete[labels, chosen]
         return result
 
@@ -121,11 +146,19 @@ class Posterior:
             return stats.beta.logpdf(draws["region_sticks"], *posterior).sum(-1)
         thresholds = draws["thresholds"]
         if "layers" in draws:
-            under = np.concatenate([draws["layers"] < thresholds[..., None], np.ones_like(draws["layers"][:, :1])], 1)
+            under = np.concatenate(
+                [draws["layers"] < thresholds[..., None], np.ones_like(draws["layers"][:, :1])], 1
+            )
             assert (under.argmax(1) == labels).all()
             covariance = self.bases[image].covariance().numpy()
-            layers = stats.multivariate_normal(cov=covariance).logpdf(draws["layers"]).reshape(thresholds.shape)
+            layers = (
+                stats.multivariate_normal(cov=covariance)
+                .logpdf(draws["layers"])
+                .reshape(thresholds.shape)
+            )
         else:
             weights = draws["weights"][..., 0]
-            layers = stats.norm.logpdf(weights) + self._log_crossings(image, np.array(labels), thresholds, weights)
+            layers = stats.norm.logpdf(weights) + self._log_crossings(
+                image, np.array(labels), thresholds, weights
+            )
         return (self._log_thresholds(thresholds) + layers).sum(-1) - self.log_labels[image][labels]

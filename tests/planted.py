@@ -8,7 +8,9 @@ from dpyseg.preprocessing import Data, Graph, Scene
 def blank(*shapes, words=8, per_word=2):
     """Grids of superpixels with flat histograms, for a model to draw its own."""
     flat = [np.full((rows * columns, words), per_word) for rows, columns in shapes]
-    return Data([Scene(Graph.grid(*shape), {"colour": x}) for shape, x in zip(shapes, flat, strict=True)])
+    return Data(
+        [Scene(Graph.grid(*shape), {"colour": x}) for shape, x in zip(shapes, flat, strict=True)]
+    )
 
 
 def painted(*label_images, words=8, total=10, purity=0.7, seed=0):

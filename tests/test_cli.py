@@ -41,7 +41,11 @@ def test_segment_writes_labels_pictures_and_a_summary(tmp_path, capsys):
 
 def test_an_unreadable_image_gets_one_line_and_the_others_finish(tmp_path, capsys):
     whole = save(tmp_path / "in/good.jpg").read_bytes()
-    causes = {"a.jpg": (whole[:900], "truncated"), "b.png": (b"", "empty"), "c.jpg": (b"text", "not an image")}
+    causes = {
+        "a.jpg": (whole[:900], "truncated"),
+        "b.png": (b"", "empty"),
+        "c.jpg": (b"text", "not an image"),
+    }
     for name, (content, _) in causes.items():
         (tmp_path / "in" / name).write_bytes(content)
     assert run("segment", tmp_path / "in", tmp_path / "gone.jpg", "--out", tmp_path / "out") == 1
@@ -55,10 +59,18 @@ def test_an_unreadable_image_gets_one_line_and_the_others_finish(tmp_path, capsy
 def test_results_never_clash_and_are_never_read_as_input(tmp_path, capsys):
     for name in ("x/a.jpg", "x/a.png", "y/A.jpg", "y/b.jpg"):
         save(tmp_path / name)
-    assert list(find_images([tmp_path / "x", tmp_path / "y", tmp_path / "y/b.jpg"])) == ["a.jpg", "a.png", "A.jpg-2", "b"]
+    assert list(find_images([tmp_path / "x", tmp_path / "y", tmp_path / "y/b.jpg"])) == [
+        "a.jpg",
+        "a.png",
+        "A.jpg-2",
+        "b",
+    ]
     for _ in range(2):
         assert run("segment", tmp_path / "x", "--out", tmp_path / "x") == 0
-    assert sorted(path.name for path in (tmp_path / "x/labels").iterdir()) == ["a.jpg.png", "a.png.png"]
+    assert sorted(path.name for path in (tmp_path / "x/labels").iterdir()) == [
+        "a.jpg.png",
+        "a.png.png",
+    ]
     assert run("segment", tmp_path / "x/labels/a.jpg.png", "--out", tmp_path / "x") == 1
     assert "choose another --out" in capsys.readouterr().err
 
@@ -90,7 +102,9 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
 def test_evaluate_reads_mat_files_and_label_images(tmp_path, capsys):
     save(tmp_path / "out/labels/a.png", TRUTH.astype(np.uint16) * 300)
     save(tmp_path / "png/a.png", np.eye(4, 3, dtype=np.uint8)[TRUTH] * 255)
-    people = np.array([[{"Segmentation": TRUTH + 1}, {"Segmentation": np.ones_like(TRUTH)}]], object)
+    people = np.array(
+        [[{"Segmentation": TRUTH + 1}, {"Segmentation": np.ones_like(TRUTH)}]], object
+    )
     (tmp_path / "mat").mkdir()
     savemat(tmp_path / "mat/a.mat", {"groundTruth": people})
 
@@ -98,7 +112,9 @@ def test_evaluate_reads_mat_files_and_label_images(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out) == {"images": 1, "covering": 1, "pri": 1, "vi": 0}
     assert run("evaluate", tmp_path / "out/labels", tmp_path / "mat") == 0
     largest = np.bincount(TRUTH.ravel()).max() / TRUTH.size
-    assert json.loads(capsys.readouterr().out)["covering"] == pytest.approx((1 + largest) / 2, abs=1e-4)
+    assert json.loads(capsys.readouterr().out)["covering"] == pytest.approx(
+        (1 + largest) / 2, abs=1e-4
+    )
 
     (tmp_path / "mat/a.mat").write_text("not a mat file")
     save(tmp_path / "png/b.png")
@@ -108,12 +124,17 @@ def test_evaluate_reads_mat_files_and_label_images(tmp_path, capsys):
 
 
 def test_compare_prints_a_ranking(tmp_path, capsys):
-    assert run("compare", save(tmp_path / "a.png"), "--models", "hpy", "dpy", "--seeds", 2, "--json") == 0
+    assert (
+        run("compare", save(tmp_path / "a.png"), "--models", "hpy", "dpy", "--seeds", 2, "--json")
+        == 0
+    )
     rows = json.loads(capsys.readouterr().out)
     assert [row["name"] for row in rows] == ["dpy", "hpy"]
     assert rows[0]["spread"] > 0
 
 
 def test_help_does_not_import_torch():
-    program = "import sys; from dpyseg.cli import _parser; _parser(); sys.exit('torch' in sys.modules)"
+    program = (
+        "import sys; from dpyseg.cli import _parser; _parser(); sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

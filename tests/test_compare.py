@@ -49,7 +49,9 @@ def test_elbos_of_different_things_are_not_ranked(fits):
     cases = {
         "counts of 'colour' in image 0 differ": dpyseg.fit(SMOOTH, painted(halves(8, 10), seed=1)),
         "weights of 'colour' in image 0 differ": dpyseg.fit(DPY(detail=5.0), DATA),
-        "only one of them observes 'more'": dpyseg.fit(SMOOTH, DATA.with_counts([{"colour": counts, "more": counts + 1}])),
+        "only one of them observes 'more'": dpyseg.fit(
+            SMOOTH, DATA.with_counts([{"colour": counts, "more": counts + 1}])
+        ),
     }
     for message, other in cases.items():
         with pytest.raises(ValueError, match=message):
@@ -57,7 +59,11 @@ def test_elbos_of_different_things_are_not_ranked(fits):
 
 
 def test_held_out_scores_rank_fits_whose_elbos_do_not_compare(fits):
-    table = dpyseg.compare({"hpy": dpyseg.fit(HPY(detail=5.0), DATA), "smooth": fits["smooth"]}, held_out="colour", seeds=2)
+    table = dpyseg.compare(
+        {"hpy": dpyseg.fit(HPY(detail=5.0), DATA), "smooth": fits["smooth"]},
+        held_out="colour",
+        seeds=2,
+    )
     assert [row.name for row in table] == ["smooth", "hpy"]
     # Knowing a superpixel's half gives the entropy of one class; not knowing it, that of both.
     one, other = 0.7 * np.eye(8)[:2] + 0.3 / 8
@@ -70,7 +76,11 @@ def test_held_out_scores_rank_fits_whose_elbos_do_not_compare(fits):
 
 def test_the_refit_never_sees_the_held_out_counts(fits, monkeypatch):
     seen, solve = [], held_out.solve
-    monkeypatch.setattr(held_out, "solve", lambda model, data, options: seen.append(data) or solve(model, data, options))
+    monkeypatch.setattr(
+        held_out,
+        "solve",
+        lambda model, data, options: seen.append(data) or solve(model, data, options),
+    )
     held_out.held_out_score(fits["smooth"], "colour", seed=3)
     hidden = held_out.hidden_superpixels(DATA, seed=3)[0]
     assert hidden.sum() == 16

@@ -21,7 +21,9 @@ from dpyseg.guides import DPYGuide, HPYGuide
 from dpyseg.inference import FastELBO, NaturalGradient
 from dpyseg.models import DPY, HPY, Appearance, Kernel, Learned, PitmanYor, SquaredExponential
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*possibly invalid dependency", "ignore::dpyseg.FitWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*possibly invalid dependency", "ignore::dpyseg.FitWarning"
+)
 
 SETTINGS = {"kernel": SquaredExponential(0.5, rank=6), "truncation": 3, "detail": None}
 MODEL = DPY(**SETTINGS)
@@ -67,13 +69,17 @@ def test_a_wrapper_that_changes_nothing_keeps_the_fast_path():
 def test_conditioned_appearance_decides_which_label_is_which():
     probs = torch.full((3, 4), 0.075)
     probs[[2, 0, 1], [0, 1, 3]] = 0.775
-    fit = fall_back(poutine.condition(MODEL, {"colour_appearance": probs}), "'colour_appearance' is conditioned")
+    fit = fall_back(
+        poutine.condition(MODEL, {"colour_appearance": probs}), "'colour_appearance' is conditioned"
+    )
     assert (fit.labels[0] == np.array([2, 0])[TRUTH]).all()
     assert "colour_appearance" not in fit.sample(1)
 
 
 def test_a_conditioned_threshold_can_shut_a_layer():
-    fit = fall_back(poutine.condition(MODEL, {"thresholds": torch.tensor([-30.0, 0.0])}), "'thresholds'")
+    fit = fall_back(
+        poutine.condition(MODEL, {"thresholds": torch.tensor([-30.0, 0.0])}), "'thresholds'"
+    )
     assert (fit.labels[0] != 0).all()
 
 
@@ -96,7 +102,9 @@ def test_a_constant_factor_shifts_the_elbo():
         MODEL(data)
         pyro.factor("toll", torch.tensor(-100.0))
 
-    assert fall_back(model, "'toll'").elbo == pytest.approx(dpyseg.fit(MODEL, DATA).elbo - 100, abs=3)
+    assert fall_back(model, "'toll'").elbo == pytest.approx(
+        dpyseg.fit(MODEL, DATA).elbo - 100, abs=3
+    )
 
 
 def test_a_factor_on_the_thresholds_moves_them():
@@ -131,7 +139,10 @@ def test_a_replaced_threshold_prior_is_honoured_on_the_fast_path():
         def thresholds(self, count, name):
             return dist.Normal(torch.full((count,), 1.2), 0.02)
 
-    for model in (DPY(sticks=Tight(), **SETTINGS), Replace("thresholds", Tight().thresholds(2, ""))(MODEL)):
+    for model in (
+        DPY(sticks=Tight(), **SETTINGS),
+        Replace("thresholds", Tight().thresholds(2, ""))(MODEL),
+    ):
         fit = dpyseg.fit(model, DATA)
         assert fit.notes == []
         assert fit.params["weights.loc"][:, 0].tolist() == pytest.approx([1.2, 1.2], abs=0.05)
@@ -158,7 +169,9 @@ def test_a_hyperprior_gets_a_factor_of_its_own():
         return Replace("thresholds", dist.Normal(centre.expand(2), 0.1))(MODEL)(data)
 
     draws = fall_back(model, "'centre'").sample(100)
-    assert draws["centre"].mean().item() == pytest.approx(draws["thresholds"].mean().item(), abs=0.2)
+    assert draws["centre"].mean().item() == pytest.approx(
+        draws["thresholds"].mean().item(), abs=0.2
+    )
 
 
 def test_a_prior_that_depends_on_another_draw_is_noticed():
@@ -193,7 +206,9 @@ def test_the_fast_elbo_refuses_what_it_would_get_wrong():
     with pytest.raises(ValueError, match="'thresholds' is conditioned"):
         FastELBO().loss(conditioned, DPYGuide(MODEL), DATA)
     with pytest.raises(ValueError, match="needs FastELBO"):
-        SVI(MODEL, DPYGuide(MODEL), NaturalGradient(), TraceEnum_ELBO(max_plate_nesting=1)).step(DATA)
+        SVI(MODEL, DPYGuide(MODEL), NaturalGradient(), TraceEnum_ELBO(max_plate_nesting=1)).step(
+            DATA
+        )
     with pytest.raises(ValueError, match="HPYGuide does not suit"):
         dpyseg.fit(MODEL, DATA, guide=HPYGuide)
 

@@ -48,10 +48,14 @@ def test_counting_unused_layers_as_one_leaves_the_elbo_unchanged(monkeypatch):
     fit = dpyseg.fit(MODEL, DATA)
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.7))
     in_use, count = [], joint_bound._layers_in_use
-    monkeypatch.setattr(joint_bound, "_layers_in_use", lambda x: in_use.append(count(x)) or in_use[-1])
+    monkeypatch.setattr(
+        joint_bound, "_layers_in_use", lambda x: in_use.append(count(x)) or in_use[-1]
+    )
     short = FastELBO().loss(fit.model, fit.guide, DATA)
     assert in_use == [2]
-    assert FastELBO().differentiable_loss(fit.model, fit.guide, DATA).item() == pytest.approx(short, abs=1e-3)
+    assert FastELBO().differentiable_loss(fit.model, fit.guide, DATA).item() == pytest.approx(
+        short, abs=1e-3
+    )
 
 
 def test_the_dpy_treats_each_image_on_its_own():
@@ -68,7 +72,10 @@ def test_one_setting_gives_the_experiment_of_the_thesis(photo_data):
         fit = dpyseg.fit(ThesisDPY(), photo_data)
     spelled_out = DPY(kernel=SquaredExponential(), detail=None, truncation=5)
     with pytest.warns(dpyseg.FitWarning):
-        assert fit.history == dpyseg.fit(spelled_out, photo_data, guide=ThesisGuide, init="kmeans").history
+        assert (
+            fit.history
+            == dpyseg.fit(spelled_out, photo_data, guide=ThesisGuide, init="kmeans").history
+        )
 
 
 def test_a_fit_can_be_continued():
@@ -101,10 +108,16 @@ def test_random_valid_settings_give_a_finite_fit(seed):
     graphs = [Graph.grid(*rng.integers(1, 6, 2)) for _ in range(rng.integers(1, 3))]
     rate = rng.choice([0, 0.3, 5, 3000])
     data = Data([Scene(graph, {"words": rng.poisson(rate, (len(graph), 3))}) for graph in graphs])
-    settings = {"truncation": int(rng.choice([1, 2, 9])), "detail": [None, 0.01, 1.0][rng.integers(3)]}
+    settings = {
+        "truncation": int(rng.choice([1, 2, 9])),
+        "detail": [None, 0.01, 1.0][rng.integers(3)],
+    }
     shared = {"category_truncation": int(rng.choice([1, 2, 5]))}
     models = [DPY(**settings), MultiImageDPY(**settings, **shared), HPY(**settings, **shared)]
-    for model, guide in [*((model, None) for model in models), *((model, ThesisGuide) for model in models[:2])]:
+    for model, guide in [
+        *((model, None) for model in models),
+        *((model, ThesisGuide) for model in models[:2]),
+    ]:
         fit = dpyseg.fit(model, data, guide=guide, seed=seed)
         assert -np.inf < fit.elbo < 0.5
         for probs in fit.responsibilities:
@@ -127,7 +140,9 @@ def test_bad_options_are_refused_by_name(options, message):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("model", "guide"), [(MODEL, None), (MODEL, ThesisGuide), (HPY(detail=None), None)])
+@pytest.mark.parametrize(
+    ("model", "guide"), [(MODEL, None), (MODEL, ThesisGuide), (HPY(detail=None), None)]
+)
 def test_a_gpu_finds_what_the_cpu_finds(model, guide):
     fits = [dpyseg.fit(model, DATA, guide=guide, device=device) for device in ("cpu", "cuda")]
     assert adjusted_rand(fits[0].labels[0], fits[1].labels[0]) == 1

@@ -12,12 +12,17 @@ def test_scores_match_their_definitions(seed):
     ours, theirs = rng.choice([3, 40, -2], 30), rng.integers(4, size=30)
     segments, truths = ([labels == k for k in np.unique(labels)] for labels in (ours, theirs))
     covering = sum(t.mean() * max((s & t).sum() / (s | t).sum() for s in segments) for t in truths)
-    pairs = [(ours[i] == ours[j]) == (theirs[i] == theirs[j]) for i, j in itertools.combinations(range(30), 2)]
+    pairs = [
+        (ours[i] == ours[j]) == (theirs[i] == theirs[j])
+        for i, j in itertools.combinations(range(30), 2)
+    ]
 
     def entropy(masks):
         return -sum(mask.mean() * np.log2(mask.mean()) for mask in masks if mask.any())
 
-    vi = 2 * entropy([s & t for s in segments for t in truths]) - entropy(segments) - entropy(truths)
+    vi = (
+        2 * entropy([s & t for s in segments for t in truths]) - entropy(segments) - entropy(truths)
+    )
     assert agreement(ours, theirs) == pytest.approx((covering, np.mean(pairs), vi))
     assert agreement(ours, -ours) == (1, 1, 0)
 

@@ -33,8 +33,15 @@ def test_an_installed_copy_segments_a_photograph(route, tmp_path):
         subprocess.run([str(word) for word in command], check=True, **options)
 
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "demo"))
-    pip, offline = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-index", "--no-build-isolation"]
+    shutil.copytree(
+        ROOT,
+        source,
+        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "demo"),
+    )
+    pip, offline = (
+        [sys.executable, "-m", "pip", "-q"],
+        ["--no-deps", "--no-index", "--no-build-isolation"],
+    )
     if route == "wheel":
         run(*pip, "wheel", *offline, "-w", tmp_path, source)
         (package,) = tmp_path.glob("*.whl")
@@ -42,10 +49,21 @@ def test_an_installed_copy_segments_a_photograph(route, tmp_path):
         if not shutil.which("git"):
             pytest.skip("needs git")
         for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Add all"]):
-            run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", *command, cwd=source)
+            run(
+                "git",
+                "-c",
+                "user.name=test",
+                "-c",
+                "user.email=test@example.org",
+                *command,
+                cwd=source,
+            )
         package = f"git+{source.as_uri()}"
     run(*pip, "install", *offline, "--target", site, package)
     shutil.rmtree(source)
-    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"bin", "dpyseg"}
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {
+        "bin",
+        "dpyseg",
+    }
     run(sys.executable, "-c", USE, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert (tmp_path / "out/labels/cat.png").exists()

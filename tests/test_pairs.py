@@ -48,7 +48,9 @@ def test_fast_elbo_equals_stock_elbo(case, steps):
     fit = dpyseg.fit(model, data, guide=guide, steps=steps)
     stock = TraceEnum_ELBO(num_particles=400, vectorize_particles=True, max_plate_nesting=2)
     slow, slow_error = mean_and_error([stock.loss(fit.model, fit.guide, data) for _ in range(20)])
-    fast, fast_error = mean_and_error([FastELBO().loss(fit.model, fit.guide, data) for _ in range(200)])
+    fast, fast_error = mean_and_error(
+        [FastELBO().loss(fit.model, fit.guide, data) for _ in range(200)]
+    )
     error = np.hypot(slow_error, fast_error)
     assert error < 0.15
     assert fast == pytest.approx(slow, abs=4 * error)
@@ -71,7 +73,9 @@ def test_fast_gradient_equals_stock_gradient(case):
         return flat
 
     fast = gradient(FastELBO(), 150)
-    slow = gradient(TraceEnum_ELBO(num_particles=1000, vectorize_particles=True, max_plate_nesting=2), 10)
+    slow = gradient(
+        TraceEnum_ELBO(num_particles=1000, vectorize_particles=True, max_plate_nesting=2), 10
+    )
     assert (fast - slow).norm() < 0.12 * slow.norm()
 
 
@@ -87,7 +91,10 @@ def test_stock_adam_ends_within_a_nat_of_the_fast_optimum(case):
         optim=ClippedAdam({"lr": 0.1, "lrd": 0.99, "clip_norm": 1e6}),
         loss=TraceEnum_ELBO(num_particles=8, vectorize_particles=True, max_plate_nesting=2),
     )
-    elbos = [-np.mean([FastELBO().loss(f.model, f.guide, data) for _ in range(100)]) for f in (fast, stock)]
+    elbos = [
+        -np.mean([FastELBO().loss(f.model, f.guide, data) for _ in range(100)])
+        for f in (fast, stock)
+    ]
     assert elbos[0] == pytest.approx(elbos[1], abs=1.0)
     assert np.mean(stock.history[-20:]) > stock.history[0] + 1
 
@@ -102,18 +109,31 @@ def test_elbo_plus_kl_to_the_brute_force_posterior_is_the_log_evidence(case):
         model = replace(model, truncation=2, category_truncation=2)
         data = painted(halves(1, 3), halves(1, 2), words=3)
     exact = Posterior(model, data)
-    assert all(sum(map(np.exp, table.values())) == pytest.approx(1, abs=1e-4) for table in exact.log_labels)
+    assert all(
+        sum(map(np.exp, table.values())) == pytest.approx(1, abs=1e-4) for table in exact.log_labels
+    )
     fit = dpyseg.fit(model, data, guide=guide)
 
     count = 20_000
     with torch.no_grad(), pyro.plate("draws", count, dim=-3):
         trace = poutine.trace(fit.guide).get_trace(data)
     trace.compute_log_prob()
-    sites = {name: site for name, site in trace.nodes.items() if site["type"] == "sample" and len(site["value"]) == count}
-    log_q = sum(site["log_prob"].reshape(count, -1).sum(1) for site in sites.values()).detach().numpy()
-    draws = {name: site["value"][:, 0].numpy() if "categories" not in name else site["value"].numpy() for name, site in sites.items()}
+    sites = {
+        name: site
+        for name, site in trace.nodes.items()
+        if site["type"] == "sample" and len(site["value"]) == count
+    }
+    log_q = (
+        sum(site["log_prob"].reshape(count, -1).sum(1) for site in sites.values()).detach().numpy()
+    )
+    draws = {
+        name: site["value"][:, 0].numpy() if "categories" not in name else site["value"].numpy()
+        for name, site in sites.items()
+    }
     kl, kl_error = mean_and_error(log_q - exact.log_prob(draws))
-    loss, loss_error = mean_and_error([FastELBO().loss(fit.model, fit.guide, data) for _ in range(500)])
+    loss, loss_error = mean_and_error(
+        [FastELBO().loss(fit.model, fit.guide, data) for _ in range(500)]
+    )
     error = np.hypot(kl_error, loss_error)
     assert error < 0.04
     assert kl > 0.1
@@ -121,8 +141,13 @@ def test_elbo_plus_kl_to_the_brute_force_posterior_is_the_log_evidence(case):
 
 
 def test_with_one_layer_the_elbo_is_the_log_evidence():
-    model, data = DPY(kernel=replace(KERNEL, rank=1), **SETTINGS | {"truncation": 1}), painted(halves(2, 3))
-    assert dpyseg.fit(model, data).elbo == pytest.approx(Posterior(model, data).log_evidence, abs=1e-4)
+    model, data = (
+        DPY(kernel=replace(KERNEL, rank=1), **SETTINGS | {"truncation": 1}),
+        painted(halves(2, 3)),
+    )
+    assert dpyseg.fit(model, data).elbo == pytest.approx(
+        Posterior(model, data).log_evidence, abs=1e-4
+    )
 
 
 def test_a_fit_is_an_ordinary_pyro_model_and_guide(case):
@@ -131,7 +156,9 @@ def test_a_fit_is_an_ordinary_pyro_model_and_guide(case):
     prefix = "image0/" if len(data) > 1 else ""
 
     for parallel in (False, True):
-        predictive = Predictive(poutine.uncondition(fit.model), guide=fit.guide, num_samples=50, parallel=parallel)
+        predictive = Predictive(
+            poutine.uncondition(fit.model), guide=fit.guide, num_samples=50, parallel=parallel
+        )
         words = predictive(data)[prefix + "colour"].reshape(50, 24, 4)
         assert (words.sum(-1) == 10).all()
         assert (words.mean(0).argmax(1).numpy() == halves(4, 6).ravel()).all()
@@ -140,7 +167,9 @@ def test_a_fit_is_an_ordinary_pyro_model_and_guide(case):
     assert all(name in diagram for name in ("labels", "colour_appearance", "superpixels"))
 
     before = {name: value.clone() for name, value in fit.params.items()}
-    svi = SVI(fit.model, fit.guide, pyro.optim.Adam({"lr": 0.001}), TraceEnum_ELBO(max_plate_nesting=2))
+    svi = SVI(
+        fit.model, fit.guide, pyro.optim.Adam({"lr": 0.001}), TraceEnum_ELBO(max_plate_nesting=2)
+    )
     assert -np.mean([svi.step(data) for _ in range(40)]) == pytest.approx(fit.elbo, abs=4)
     assert all(value.equal(before[name]) for name, value in fit.params.items())
 
@@ -148,7 +177,9 @@ def test_a_fit_is_an_ordinary_pyro_model_and_guide(case):
 def test_a_fresh_guide_trains_in_a_hand_written_loop(case):
     model, guide, data, _ = case
     model = replace(model, explicit_layers=True) if guide is ThesisGuide else model
-    svi = SVI(model, guide(model), pyro.optim.Adam({"lr": 0.1}), TraceEnum_ELBO(max_plate_nesting=2))
+    svi = SVI(
+        model, guide(model), pyro.optim.Adam({"lr": 0.1}), TraceEnum_ELBO(max_plate_nesting=2)
+    )
     losses = [svi.step(data) for _ in range(100)]
     assert np.mean(losses[-20:]) < np.mean(losses[:5]) - 10
 
@@ -156,8 +187,16 @@ def test_a_fresh_guide_trains_in_a_hand_written_loop(case):
 @pytest.mark.parametrize("seed", range(5))
 def test_closed_form_steps_never_lower_the_elbo_of_hpy(seed):
     rng = np.random.default_rng(seed)
-    data = painted(rng.integers(4, size=(6, 7)), rng.integers(4, size=(5, 5)), purity=0.4, seed=seed)
+    data = painted(
+        rng.integers(4, size=(6, 7)), rng.integers(4, size=(5, 5)), purity=0.4, seed=seed
+    )
     start = {"colour_appearance.concentration": 1 + 5 * torch.rand(5, 8)}
-    fit = dpyseg.fit(HPY(detail=None, truncation=6, category_truncation=5), data, init=start, tolerance=1e-9, steps=60)
+    fit = dpyseg.fit(
+        HPY(detail=None, truncation=6, category_truncation=5),
+        data,
+        init=start,
+        tolerance=1e-9,
+        steps=60,
+    )
     assert np.diff(fit.history).min() > -1e-3  # the parameters are float32
     assert fit.history[-1] > fit.history[0] + 10

@@ -11,7 +11,15 @@ from skimage.measure import label
 import dpyseg
 from dpyseg.analysis.metrics import achievable_accuracy
 from dpyseg.models import DPY
-from dpyseg.preprocessing import Feature, Graph, NormalizedCuts, Picture, Watershed, picture, read_image
+from dpyseg.preprocessing import (
+    Feature,
+    Graph,
+    NormalizedCuts,
+    Picture,
+    Watershed,
+    picture,
+    read_image,
+)
 from dpyseg.preprocessing.cues import Cues, chi_squared, soft_textons
 from dpyseg.preprocessing.filters import filter_bank, filter_responses
 from dpyseg.preprocessing.merging import connected_segments, merge_by_contour
@@ -61,13 +69,22 @@ def test_greedy_merging_matches_a_naive_version(seed):
         kept, gone = naive.edges[naive.contours.argmin()]
         naive = Graph.from_superpixels(np.where(naive.index == gone, kept, naive.index), contours)
     merged = merge_by_contour(graph, (0.5, 0.66))[1][graph.index]
-    assert 1 < len(naive) == merged.max() + 1 == len(set(zip(merged.flat, naive.index.flat, strict=True)))
+    assert (
+        1
+        < len(naive)
+        == merged.max() + 1
+        == len(set(zip(merged.flat, naive.index.flat, strict=True)))
+    )
 
 
 def test_regions_are_cut_into_parts_and_specks_absorbed():
     labels = np.array([[0, 0, 0, 1, 1, 0, 0], [0, 2, 0, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1, 0]])
     segments = connected_segments(Graph.grid(3, 7), labels.ravel(), smallest=0.1).reshape(3, 7)
-    assert segments.tolist() == [[0, 0, 0, 1, 1, 2, 2], [0, 0, 0, 1, 1, 2, 2], [0, 0, 0, 1, 1, 1, 2]]
+    assert segments.tolist() == [
+        [0, 0, 0, 1, 1, 2, 2],
+        [0, 0, 0, 1, 1, 2, 2],
+        [0, 0, 0, 1, 1, 1, 2],
+    ]
 
 
 def test_the_filters_are_even_or_odd_and_tuned_to_orientation():
@@ -118,7 +135,11 @@ def test_an_intervening_contour_lowers_the_affinity_of_equal_pixels():
     grey = np.full((40, 40), 200, np.uint8)
     flat = Cues.of(Picture.read(grey))
     flat.contours[:, 20] = 0.75
-    across = [weights for near, far, weights in pixel_affinities(flat) if (far[0].start, far[1].start) == (0, 3)][0]
+    across = [
+        weights
+        for near, far, weights in pixel_affinities(flat)
+        if (far[0].start, far[1].start) == (0, 3)
+    ][0]
     assert across[20, 10] == pytest.approx(2)
     assert across[20, 17:21] == pytest.approx(0.5)
 
@@ -148,13 +169,23 @@ def test_the_same_pixels_read_the_same_in_any_type(tmp_path, photo):
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     assert (read_image(tmp_path / "deep.png") == grey[..., None]).all()
     opaque = np.dstack([photo, np.full_like(grey, 255)])
-    for pixels in (photo / 255, photo.astype(np.float32), photo.astype(np.int64), opaque, Image.fromarray(photo)):
+    for pixels in (
+        photo / 255,
+        photo.astype(np.float32),
+        photo.astype(np.int64),
+        opaque,
+        Image.fromarray(photo),
+    ):
         assert (read_image(pixels) == photo).all()
 
 
 @pytest.mark.parametrize(
     ("pixels", "message"),
-    [(np.full((4, 4), np.nan), "NaN"), (np.zeros((3, 20, 20)), "shape"), (np.zeros((0, 4)), "shape")],
+    [
+        (np.full((4, 4), np.nan), "NaN"),
+        (np.zeros((3, 20, 20)), "shape"),
+        (np.zeros((0, 4)), "shape"),
+    ],
 )
 def test_bad_arrays_are_refused(pixels, message):
     with pytest.raises(dpyseg.ImageError, match=message):

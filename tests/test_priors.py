@@ -64,7 +64,9 @@ def test_thresholds_are_the_sticks_moved_to_probits(sticks):
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-@pytest.mark.parametrize("kernel", [ContourKernel(rank=6), SquaredExponential(rank=6), Matern(rank=6), Independent()])
+@pytest.mark.parametrize(
+    "kernel", [ContourKernel(rank=6), SquaredExponential(rank=6), Matern(rank=6), Independent()]
+)
 def test_prior_draws_have_the_stick_breaking_weights_as_marginals(kernel, explicit):
     model, data = DPY(kernel=kernel, truncation=4, explicit_layers=explicit), blank((3, 4))
     sticks = torch.tensor([0.3, 0.6, 0.2])
@@ -76,12 +78,16 @@ def test_prior_draws_have_the_stick_breaking_weights_as_marginals(kernel, explic
     assert np.abs(np.eye(4)[prior_labels(model, data, 10_000)].mean(0) - means).max() < 0.02
 
 
-@pytest.mark.parametrize("model", [DPY(kernel=Independent(), truncation=3), HPY(truncation=3, category_truncation=2)])
+@pytest.mark.parametrize(
+    "model", [DPY(kernel=Independent(), truncation=3), HPY(truncation=3, category_truncation=2)]
+)
 def test_without_correlation_the_prior_is_plain_pitman_yor(model):
     draws = prior_labels(model, blank((1, 3)), 100_000)
     for labels in itertools.product(range(3), repeat=3):
         expected = np.exp(log_choices(model.sticks, 3, labels))
-        assert (draws == labels).all(1).mean() == pytest.approx(expected, abs=4.5 * np.sqrt(expected / len(draws)))
+        assert (draws == labels).all(1).mean() == pytest.approx(
+            expected, abs=4.5 * np.sqrt(expected / len(draws))
+        )
 
 
 def test_a_smooth_kernel_groups_neighbours_more_than_distant_superpixels():
@@ -103,10 +109,12 @@ def test_distance_kernels_at_full_rank_match_their_formulas(smoothness):
 
 
 def test_the_contour_kernel_matches_dense_algebra(photo_data):
-    graph, kernel = photo_data[0].graph, ContourKernel()
+    graph, kernel = photo_data[0].graph, ContourKernel(least_noise=0.001)
     ties = graph.lengths / np.sqrt(graph.areas.mean()) * np.exp(-kernel.sharpness * graph.contours)
     adjacency, mass = graph.adjacency(ties).toarray(), 1000 * graph.areas / graph.areas.sum()
-    root = np.linalg.inv(np.diag(adjacency.sum(1) + kernel.decay * mass) - adjacency) * np.sqrt(mass)
+    root = np.linalg.inv(np.diag(adjacency.sum(1) + kernel.decay * mass) - adjacency) * np.sqrt(
+        mass
+    )
     root /= np.linalg.norm(root, axis=1, keepdims=True)
     covariance = kernel.basis(graph).covariance().numpy()
     np.testing.assert_allclose(covariance.diagonal(), 1, atol=1e-5)
@@ -117,7 +125,10 @@ def test_a_contour_cuts_the_correlation_across_it():
     contours = np.zeros((6, 6))
     contours[:, 2] = 1
     cells = np.arange(36).reshape(6, 6)
-    cut, whole = (ContourKernel().basis(Graph.from_superpixels(cells, c)).covariance() for c in (contours, None))
+    cut, whole = (
+        ContourKernel().basis(Graph.from_superpixels(cells, c)).covariance()
+        for c in (contours, None)
+    )
     assert cut[3, 4] > 0.7
     assert cut[1, 3] < 0.05 < 0.5 < whole[1, 3]
 
@@ -130,7 +141,9 @@ def test_word_counts_are_a_tempered_multinomial_drawn_at_the_raw_totals():
     torch.testing.assert_close(words.log_prob(counts), expected / 4)
     draws = words.sample((5000,))
     assert (draws.sum(-1) == counts.sum(1)).all()
-    torch.testing.assert_close(draws.mean(0), appearance[labels] * counts.sum(1, True), atol=0.15, rtol=0)
+    torch.testing.assert_close(
+        draws.mean(0), appearance[labels] * counts.sum(1, True), atol=0.15, rtol=0
+    )
 
 
 @pytest.mark.parametrize("model", [DPY(), HPY(), MultiImageDPY()])

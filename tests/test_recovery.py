@@ -20,7 +20,12 @@ from dpyseg.preprocessing import Data, Graph, Scene
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
 
-SETTINGS = {"detail": None, "truncation": 12, "sticks": PitmanYor(0.1, 1.5), "appearance": Appearance(0.5)}
+SETTINGS = {
+    "detail": None,
+    "truncation": 12,
+    "sticks": PitmanYor(0.1, 1.5),
+    "appearance": Appearance(0.5),
+}
 SMOOTH = SquaredExponential(0.3)
 
 
@@ -55,10 +60,15 @@ def test_a_draw_from_the_dpy_is_recovered(guide, seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("model", [HPY(**SETTINGS), MultiImageDPY(kernel=SMOOTH, **SETTINGS)], ids=["hpy", "dpy"])
+@pytest.mark.parametrize(
+    "model", [HPY(**SETTINGS), MultiImageDPY(kernel=SMOOTH, **SETTINGS)], ids=["hpy", "dpy"]
+)
 def test_the_categories_of_a_drawn_collection_are_recovered(model, seed):
     drawn = model.simulate(blank((14, 14), (10, 16), (12, 9), words=16), seed)
-    truth = [drawn.latents[f"image{j}/categories"][drawn.latents[f"image{j}/labels"], 0] for j in range(3)]
+    truth = [
+        drawn.latents[f"image{j}/categories"][drawn.latents[f"image{j}/labels"], 0]
+        for j in range(3)
+    ]
     found = np.concatenate([image.ravel() for image in dpyseg.fit(model, drawn.data).categories])
     assert adjusted_rand(found, np.concatenate(truth)) >= 0.9
 
@@ -71,7 +81,10 @@ def test_elbos_tell_layered_data_from_shuffled_data():
         order = np.random.default_rng(seed).permutation(400)
         shuffled = layered.with_counts([{"colour": layered[0].counts["colour"][order]}])
         for data in (layered, shuffled):
-            fits = {"dpy": dpyseg.fit(dpy, data, seed=seed), "hpy": dpyseg.fit(hpy, data, seed=seed)}
+            fits = {
+                "dpy": dpyseg.fit(dpy, data, seed=seed),
+                "hpy": dpyseg.fit(hpy, data, seed=seed),
+            }
             winners.append(dpyseg.compare(fits)[0].name)
     assert winners[0::2].count("dpy") >= 9
     assert winners[1::2].count("hpy") >= 9
@@ -80,8 +93,15 @@ def test_elbos_tell_layered_data_from_shuffled_data():
 @pytest.mark.parametrize(("true", "initial"), [(0.15, 0.6), (0.4, 0.12)])
 def test_a_learned_length_scale_explains_the_data_as_well_as_the_true_one(true, initial):
     settings = SETTINGS | {"truncation": 3}
-    data = DPY(kernel=SquaredExponential(true), **settings).simulate(blank((20, 20), (20, 20), words=16), 1).data
-    fixed = [dpyseg.fit(DPY(kernel=SquaredExponential(scale), **settings), data) for scale in (initial, true)]
+    data = (
+        DPY(kernel=SquaredExponential(true), **settings)
+        .simulate(blank((20, 20), (20, 20), words=16), 1)
+        .data
+    )
+    fixed = [
+        dpyseg.fit(DPY(kernel=SquaredExponential(scale), **settings), data)
+        for scale in (initial, true)
+    ]
     learned = dpyseg.fit(DPY(kernel=SquaredExponential(Learned(initial)), **settings), data)
     assert abs(np.log(learned.params["length_scale"].item() / true)) < 0.6
     assert learned.elbo > fixed[0].elbo + 5
@@ -90,7 +110,10 @@ def test_a_learned_length_scale_explains_the_data_as_well_as_the_true_one(true, 
 
 def test_a_learned_concentration_follows_the_number_of_regions():
     model = HPY(detail=None, truncation=12, sticks=PitmanYor(Learned(0.1), Learned(1.0)))
-    few, many = (dpyseg.fit(model, painted(*[np.arange(96).reshape(8, 12) % n] * 3), tolerance=1e-5) for n in (1, 8))
+    few, many = (
+        dpyseg.fit(model, painted(*[np.arange(96).reshape(8, 12) % n] * 3), tolerance=1e-5)
+        for n in (1, 8)
+    )
     assert few.params["region_concentration"] < 0.9 < 1.3 < many.params["region_concentration"]
 
 
