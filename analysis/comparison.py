@@ -182,7 +182,8 @@ def _difference(
         if not np.array_equal(counts.cpu(), other_counts.cpu()):
             return f"the counts of {name} differ"
         if not math.isclose(weight, other_weight, rel_tol=1e-6):
-            return f"the likelihood weights of {name} differ ({weight:.4g} and {other_weight:.4g}; see detail)"
+            weights = f"{weight:.4g} and {other_weight:.4g}"
+            return f"the likelihood weights of {name} differ ({weights}, set by detail)"
     return None
 
 

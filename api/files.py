@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 # HEIC is listed although Pillow cannot read it alone, so that it is reported and not passed over.
-IMAGE_SUFFIXES = frozenset(
-    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()
-)
+_FORMATS = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
+IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in _FORMATS.split())
 
 
 def find_images(inputs: Sequence[Path], skip: Sequence[Path] = ()) -> dict[str, Path]:

@@ -43,7 +43,7 @@ class Fit(Solution):
 
     @cached_property
     def categories(self) -> list[np.ndarray]:
-        """For each image, (H, W): the likeliest category of each pixel. All images share the ids."""
+        """For each image, (H, W): the likeliest category of each pixel, in shared ids."""
         if not self.category_probs:
             raise ValueError("this model has no categories: fit HPY or MultiImageDPY")
         return [
@@ -62,7 +62,8 @@ class Fit(Solution):
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
-        return f"Fit(elbo={self.elbo:.1f} ± {self.elbo_error:.1f}, {state} after {len(self.history)} steps)"
+        elbo = f"{self.elbo:.1f} ± {self.elbo_error:.1f}"
+        return f"Fit(elbo={elbo}, {state} after {len(self.history)} steps)"
 
 
 def fit(
@@ -79,7 +80,7 @@ def fit(
     device: str | torch.device | None = None,
     seed: int = 0,
 ) -> Fit:
-    """Fit a model through `pyro.infer.SVI`. Pyro's store and torch's random state are left as they were.
+    """Fit a model through `pyro.infer.SVI`, leaving Pyro's store and torch's seed as they were.
 
     Parameters
     ----------

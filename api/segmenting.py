@@ -29,7 +29,7 @@ class Segmentation:
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """(H, W) int32, at the input's size: connected segments, numbered from 0, the largest first."""
+        """(H, W) at the input's size: connected segments, numbered from 0, the largest first."""
         return self.fit.data[0].paint(self.assignments)
 
     @cached_property

@@ -24,7 +24,7 @@ DEFAULT = "`DPY()`, the default"
 
 
 def labellings(path: Path, everything: bool) -> Iterator[tuple[str, np.ndarray]]:
-    """Each method's labels. Every model's regions are cut into connected segments, as `segment` does."""
+    """Each method's labels. Regions are cut into connected segments, as `segment` does."""
     result = dpyseg.segment(path)
     data, scene = result.fit.data, result.fit.data[0]
     yield DEFAULT, result.labels

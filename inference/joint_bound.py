@@ -30,7 +30,8 @@ from dpyseg.models.distributions import log_stick_weights
 from dpyseg.models.probit import log_probit
 from dpyseg.models.structure import ImageStructure
 
-BIRTH = 0.004  # the share of the superpixels that must fall through all layers in use before another is opened
+BIRTH = 0.004  # the share of superpixels that opens a layer by falling through all in use
+DEATH = 0.05  # the expected number of superpixels below which the last layers are closed
 LEAST_PAIRS = 900  # of draws per layer: a small image needs several for each superpixel
 LONGEST_STEP = 2.5  # of a layer's mean, in its own standard deviations
 
@@ -66,11 +67,14 @@ def joint_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) 
         new_loc[:used] = loc[:used] + (step @ root.mT)[:, 0]
         return [Assignment(loc, new_loc), Assignment(scale, new_scale, constraints.lower_cholesky)]
 
+    # Regions at the end that hold next to nothing go back to their prior, or stay there.
+    beyond = responsibilities.sum(0).flip(0).cumsum(0).flip(0)
+    counts = beyond >= DEATH
     spare = image.size - 1 - used
-    counted = responsibilities = F.pad(responsibilities, (0, spare))
-    if spare and responsibilities[:, used].mean() < BIRTH:
-        counted = F.pad(responsibilities[:, :used], (0, spare + 1))
-    return RegionBound(terms, responsibilities, update, counted)
+    if spare:
+        counts[used] = beyond[used] >= max(BIRTH * len(mean), DEATH)
+    counted = F.pad(responsibilities * counts, (0, spare))
+    return RegionBound(terms, F.pad(responsibilities, (0, spare)), update, counted)
 
 
 def _last_region_has_a_category(guide: DPYGuide, image: ImageStructure) -> bool:

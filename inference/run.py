@@ -21,7 +21,10 @@ WINDOW = 3  # natural-gradient steps over which the ELBO is averaged
 
 
 class Run:
-    """SVI that can be paused. `tolerance` is the gain in nats per step that counts as none."""
+    """SVI that can be paused.
+
+    `tolerance` is the gain, in nats a step and superpixel, that counts as none.
+    """
 
     def __init__(
         self,
@@ -34,7 +37,8 @@ class Run:
         callback: Callback | None = None,
     ) -> None:
         self.model, self.guide, self.data = model, guide, data
-        self.optim, self.tolerance, self.callback = optim, tolerance, callback
+        self.optim, self.callback = optim, callback
+        self.tolerance = tolerance * sum(map(len, data))
         self.history: list[float] = []
         self.converged = False
         self.store: Any = {"params": {}, "constraints": {}}
@@ -70,7 +74,7 @@ class Run:
             self.converged = self._has_levelled_off()
 
     def _watch_plateau(self) -> None:
-        """At the first plateau shorten the steps, whose noise may be its cause; stop at the next."""
+        """At the first plateau shorten the steps, whose noise may cause it; stop at the next."""
         recent = self.history[self._slowed_at or 0 :][-2 * WINDOW :]
         if len(recent) < 2 * WINDOW:
             return

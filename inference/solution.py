@@ -12,8 +12,8 @@ from dpyseg.guides import Guide
 from dpyseg.inference.elbo import objections
 from dpyseg.inference.options import Options
 from dpyseg.inference.pairing import FittedParams, pair
+from dpyseg.inference.routes import optimise
 from dpyseg.inference.run import Run
-from dpyseg.inference.search import Search
 from dpyseg.inference.summary import Summary, stock_elbo, summarise
 from dpyseg.models.base import prefixed
 from dpyseg.models.dpy import DPY
@@ -52,15 +52,14 @@ def solve(model: Program, data: Data, options: Options) -> Solution:
                 [solve(model, Data([scene]), options) for scene in data], guide, data
             )
             return replace(solution, seconds=time.perf_counter() - started)
-        search = Search(paired, guide, data, structure, options)
-        run = search.best()
+        run, runs = optimise(paired, guide, data, structure, options)
         summary = summarise(run)
     return Solution(
         **vars(summary),
         **_fitted(run, structure),
         data=data,
         history=run.history,
-        start_elbos=[each.level for each in search.runs],
+        start_elbos=[each.level for each in runs],
         converged=run.converged,
         notes=_notes(run, summary, structure, options),
         seconds=time.perf_counter() - started,
@@ -93,9 +92,7 @@ def _notes(run: Run, summary: Summary, structure: Structure, options: Options) -
     for image, labels in zip(structure.images, found.labels, strict=False):
         if len(np.unique(labels)) == image.size > 1:
             regions = "layers" if image.layers else "regions"
-            notes.append(
-                f"ran out of {regions}: all {image.size} are in use, so raise truncation or lower detail"
-            )
+            notes.append(f"ran out of {regions}: all {image.size} are in use, so raise truncation")
             break
     if found.categories:
         size = summary.category_probs[0].shape[1]

@@ -12,6 +12,7 @@ from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.merging import by_area, connected_segments, merge_by_contour
 
 CONTOUR_THRESHOLDS = (0.23, 0.29, 0.36)
+USUAL_DETAIL = 0.7  # the detail that those thresholds suit
 SMALLEST_REGION = 0.003  # as a share of the image
 MOST_CLUSTERS = 24
 LAYER_COST = 15.0  # roughly the nats that the layer of a small region costs
@@ -39,11 +40,9 @@ class Start:
         return regions + max((own[labels].max() for own, labels in pairs), default=0)
 
 
-def contour_starts(
-    graph: Graph, most: int, thresholds: tuple[float, ...] | None = None
-) -> list[np.ndarray]:
+def contour_starts(graph: Graph, most: int, thresholds: tuple[float, ...]) -> list[np.ndarray]:
     """Regions left by merging across contours weaker than each threshold, the largest first."""
-    cuts = merge_by_contour(graph, thresholds or CONTOUR_THRESHOLDS)
+    cuts = merge_by_contour(graph, thresholds)
     return [connected_segments(graph, labels, SMALLEST_REGION, most) for labels in cuts]
 
 
@@ -78,7 +77,10 @@ def _labellings(
         return [by_area(evidence.kmeans(image.size, rng), graph.areas)]
     contours = []
     if strategy == "contours" or (strategy == "auto" and image.basis and graph.contours.any()):
-        contours = contour_starts(graph, image.size)
+        # Stronger evidence supports smaller regions, so it starts from finer cuts.
+        detail = evidence.counts.sum(1).mean() / len(image.histograms)
+        zoom = np.clip((USUAL_DETAIL / max(detail, 1e-9)) ** 0.35, 0.6, 1.7)
+        contours = contour_starts(graph, image.size, tuple(zoom * t for t in CONTOUR_THRESHOLDS))
         # Under a contour kernel, starts from appearance find higher ELBOs and worse segments.
         if strategy == "contours" or (image.basis and image.basis.uses_contours):
             return contours
@@ -90,6 +92,20 @@ def _labellings(
     labellings = [evidence.merged(labels) for labels in clusterings]
     labellings.append(evidence.merged(clusterings[-1], LAYER_COST))
     return contours + [by_area(labels, graph.areas) for labels in labellings]
+
+
+def given_start(
+    structure: Structure, labels: Sequence[np.ndarray], rng: np.random.Generator
+) -> Start:
+    """A caller's labels, checked."""
+    labels = [np.asarray(own) for own in labels]
+    shapes = [tuple(image.labels.value.shape) for image in structure.images]
+    if [own.shape for own in labels] != shapes:
+        raise ValueError(f"init needs one label per superpixel: arrays of shapes {shapes}")
+    for own, image in zip(labels, structure.images, strict=True):
+        if own.dtype.kind not in "iu" or own.min() < 0 or own.max() >= image.size:
+            raise ValueError(f"init labels must be whole numbers from 0 to {image.size - 1}")
+    return with_categories(structure, labels, rng)
 
 
 def with_categories(
@@ -110,10 +126,10 @@ def with_categories(
 def simplified(structure: Structure, data: Data, found: Start) -> Start:
     """A fit's labelling with its empty classes dropped, like ones merged, and the largest first."""
     labels = []
-    for image, scene, regions in zip(structure.images, data, found.labels, strict=True):
+    for image, scene, own in zip(structure.images, data, found.labels, strict=True):
         # A region that the contours enclose needs little from its layer.
-        cost = image.basis and (0.0 if image.basis.uses_contours else LAYER_COST)
-        merged = Evidence.of(image).merged(regions, cost)
+        cost = None if image.basis is None else LAYER_COST * (not image.basis.uses_contours)
+        merged = Evidence.of(image).merged(own, cost)
         labels.append(by_area(merged, scene.graph.areas))
     if found.categories is None:
         return Start(labels)

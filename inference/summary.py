@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 import torch
-from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO
+from pyro.infer import Trace_ELBO, TraceEnum_ELBO
 from torch.nn import functional as F
 
 from dpyseg.guides import DPYGuide, Guide
@@ -30,7 +30,7 @@ class Summary:
     terms: dict[str, float]
     #: For each image, (N, T): the probability that a superpixel lies in a region.
     responsibilities: list[np.ndarray]
-    #: For each image, (T, K): the probability that a region has a category. Empty without categories.
+    #: For each image, (T, K): the probability of each region's category, if there are any.
     category_probs: list[np.ndarray]
 
     def likeliest(self) -> Start:
@@ -38,13 +38,13 @@ class Summary:
         return Start(labels, [probs.argmax(1) for probs in self.category_probs] or None)
 
     def class_probs(self) -> list[np.ndarray]:
-        """For each image, (N, K): the probability of each category or, without any, of each region."""
+        """For each image, (N, K): the probability of each category or, without any, region."""
         if not self.category_probs:
             return self.responsibilities
         return [r @ d for r, d in zip(self.responsibilities, self.category_probs, strict=True)]
 
 
-def stock_elbo(structure: Structure) -> ELBO:
+def stock_elbo(structure: Structure) -> Trace_ELBO | TraceEnum_ELBO:
     if structure.couplings:
         return Trace_ELBO(max_plate_nesting=plate_depth(structure))
     return TraceEnum_ELBO(
@@ -53,12 +53,16 @@ def stock_elbo(structure: Structure) -> ELBO:
 
 
 @torch.no_grad()
-def summarise(run: Run, approximate: bool = False) -> Summary:
-    """Measure with fresh draws, so that the luck which picked this run does not count."""
+def summarise(run: Run, rough: bool = False) -> Summary:
+    """Measure with fresh draws, so that the luck which picked this run does not count.
+
+    A `rough` summary is one pass of the fast ELBO, whether or not that applies: enough for labels.
+    """
     with run.scope():
         structure, guide = structure_of(run.model, run.data), run.guide
-        if isinstance(guide, Guide) and (approximate or not objections(structure, guide)):
-            repeats = FAST_REPEATS if isinstance(guide, DPYGuide) else 1  # the others are exact
+        if isinstance(guide, Guide) and (rough or not objections(structure, guide)):
+            # The other guides' bounds are exact.
+            repeats = FAST_REPEATS if isinstance(guide, DPYGuide) and not rough else 1
             found = [FastELBO(approximate=True).evaluate(structure, guide) for _ in range(repeats)]
             elbos = [evaluation.elbo.item() for evaluation in found]
             terms = {name: fmean(float(e.terms[name]) for e in found) for name in found[0].terms}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pyro.distributions import Dirichlet, Distribution
+from pyro.distributions import Dirichlet, TorchDistribution
 from torch import Tensor
 
 from dpyseg.models.settings import check_positive
@@ -23,7 +23,7 @@ class Appearance:
         if not 0 <= self.adaptation < 1:
             raise ValueError(f"adaptation must lie in [0, 1), not {self.adaptation!r}")
 
-    def prior(self, totals: Tensor) -> Distribution:
+    def prior(self, totals: Tensor) -> TorchDistribution:
         """The prior of one class's word probabilities, given the (V,) counts of all the data."""
         relative = (totals + 1e-6) / (totals + 1e-6).mean()
         return Dirichlet(self.concentration * (1 + self.adaptation * (relative - 1)))

@@ -85,7 +85,7 @@ class Model(ABC):
     def simulate(self, data: Data, seed: int = 0) -> Simulation:
         """Run forward: draw partitions of `data`'s superpixels, and histograms with its totals."""
         with seeded(seed), pyro.get_param_store().scope(), torch.no_grad():
-            sites = poutine.trace(poutine.uncondition(self)).get_trace(data).nodes
+            sites: Any = poutine.trace(poutine.uncondition(self)).get_trace(data).nodes
         counts = [
             {name: sites[prefix + name]["value"] for name in self.observed(data)}
             for prefix, _ in prefixed(data)

@@ -34,7 +34,7 @@ class Basis:
 
     @cached_property
     def design(self) -> Tensor:
-        """(N, 1 + R): maps a layer's (threshold, w) to its margins (threshold - A w) / sqrt(psi)."""
+        """(N, 1 + R): maps (threshold, w) to the margins (threshold - A w) / sqrt(psi)."""
         return F.pad(-self.loadings, (1, 0), value=1.0) * self.noise.rsqrt()[:, None]
 
     @cached_property

@@ -29,7 +29,8 @@ class DPY(LayeredModel):
     """
 
     def __call__(self, data: Data) -> Values:
-        names, values = self.observed(data), {}
+        names = self.observed(data)
+        values: Values = {}
         for prefix, scene in prefixed(data):
             appearance = self.sample_appearance(prefix, "regions", self.truncation, names, [scene])
             regions, drawn = self.region_prior(prefix, scene)

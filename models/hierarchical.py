@@ -77,7 +77,7 @@ class HierarchicalModel(Model):
                     # Enumerated categories cannot be indexed by label. So observe every
                     # superpixel under every region, and keep the pairs that belong together.
                     region = torch.arange(self.truncation, device=device)[:, None]
-                    with regions, poutine.mask(mask=labels == region):
+                    with regions, poutine.mask(mask=labels == region):  # type: ignore[call-overload]
                         self.observe(prefix, scene, appearance, labels, categories)
             drawn |= {"categories": categories, "labels": labels, "superpixels": superpixels}
             values |= {prefix + name: value for name, value in drawn.items()}

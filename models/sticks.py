@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
-from pyro.distributions import Beta, Distribution, constraints
+from pyro.distributions import Beta, TorchDistribution, constraints
 
 from dpyseg.models.distributions import ProbitBeta
 from dpyseg.models.settings import Learned, check_positive, current_value, initial_value
@@ -38,7 +38,7 @@ class PitmanYor:
         )
         return Beta(1 - discount, concentration + discount * torch.arange(1, count + 1))
 
-    def thresholds(self, count: int, name: str) -> Distribution:
+    def thresholds(self, count: int, name: str) -> TorchDistribution:
         """The same prior, moved to probit thresholds. An override may return any density on R."""
         return ProbitBeta(self.proportions(count, name))
 

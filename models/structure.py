@@ -94,7 +94,7 @@ class Structure:
 
 
 def trace_sites(model: Program, data: Data, seed: int) -> tuple[dict[str, Site], bool]:
-    """Run the model, unseen by any handler around. Returns its sites, and whether it has parameters."""
+    """Run the model, unseen by outer handlers. Returns its sites, and whether it has parameters."""
     # Parameters stay visible to outer handlers, so that SVI can train them.
     with seeded(seed), poutine.block(hide_fn=lambda message: message["type"] != "param"):
         nodes: dict[str, Any] = poutine.trace(model).get_trace(data).nodes

@@ -83,7 +83,7 @@ def soft_textons(picture: Picture) -> tuple[np.ndarray, np.ndarray]:
 def oriented_energy(rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The strongest even-and-odd response in any direction, from 0 to 1, and that direction."""
     lab = rgb2lab(rgb.astype(np.float32) / 255) * np.array(LAB_WEIGHTS, np.float32)
-    power = sum(np.square(filter_responses(lab[..., channel])) for channel in range(3))
+    power = np.add.reduce([np.square(filter_responses(lab[..., c])) for c in range(3)])
     oriented = power[..., : 2 * len(SCALES) * ORIENTATIONS].reshape(
         *rgb.shape[:2], 2, -1, ORIENTATIONS
     )

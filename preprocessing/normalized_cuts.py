@@ -41,7 +41,7 @@ class NormalizedCuts(Superpixels):
 
     def __call__(self, picture: Picture) -> Graph:
         cues = Cues.of(picture)
-        gradient = sum(sobel(picture.rgb[..., channel] / np.float32(255)) for channel in range(3))
+        gradient = np.add.reduce([sobel(picture.rgb[..., c] / np.float32(255)) for c in range(3)])
         basins = Graph.from_superpixels(
             flood(gradient, BASINS_PER_SUPERPIXEL * max(self.count, 1000))
         )
@@ -62,7 +62,7 @@ class NormalizedCuts(Superpixels):
 
 
 def pixel_affinities(cues: Cues) -> Iterator[tuple[Window, Window, np.ndarray]]:
-    """For each offset, two windows on the image and W = W_IC (W_HSV + W_TEXTURE) between them (3.3)."""
+    """For each offset, two windows and W = W_IC (W_HSV + W_TEXTURE) between them (3.3)."""
     height, width = cues.contours.shape
     for down, right in OFFSETS:
         if down >= height or abs(right) >= width:

@@ -37,8 +37,8 @@ def preprocess(
     seed
         Seeds the k-means that finds the words.
     """
-    single = isinstance(images, ImageSource)
-    pictures = [Picture.read(source) for source in ([images] if single else images)]
+    sources = [images] if isinstance(images, ImageSource) else images
+    pictures = [Picture.read(source) for source in sources]
     if not pictures:
         raise ValueError("preprocess needs at least one image")
     features = superpixels.features if features is None else features

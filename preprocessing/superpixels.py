@@ -42,7 +42,7 @@ class Watershed(Superpixels):
 
 def flood(contours: np.ndarray, count: int) -> np.ndarray:
     """(h, w): about `count` compact basins, numbered from 0, whose borders follow the contours."""
-    cells = _grid_cells(*contours.shape, count)
+    cells = _grid_cells(contours.shape[0], contours.shape[1], count)
     spacing = (cells.size / (cells.max() + 1)) ** 0.5
     return watershed(contours, _calmest_pixels(contours, cells), compactness=0.01 / spacing) - 1
 

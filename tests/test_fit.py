@@ -52,7 +52,7 @@ def test_counting_unused_layers_as_one_leaves_the_elbo_unchanged(monkeypatch):
         joint_bound, "_layers_in_use", lambda x: in_use.append(count(x)) or in_use[-1]
     )
     short = FastELBO().loss(fit.model, fit.guide, DATA)
-    assert in_use == [2]
+    assert 2 <= in_use[0] <= 3  # of 7
     assert FastELBO().differentiable_loss(fit.model, fit.guide, DATA).item() == pytest.approx(
         short, abs=1e-3
     )

@@ -32,7 +32,7 @@ PAIRS = {
 
 @pytest.fixture(params=PAIRS.values(), ids=PAIRS)
 def case(request):
-    """A model, a guide, small data and its truth. Shared models get two images of different sizes."""
+    """A model, a guide, small data and its truth. Shared models get two unequal images."""
     model, guide = request.param
     truth = [halves(4, 6)] if isinstance(model, DPY) else [halves(4, 6), halves(3, 4)]
     return model, guide, painted(*truth, words=4), [labels.ravel() for labels in truth]

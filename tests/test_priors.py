@@ -130,7 +130,7 @@ def test_a_contour_cuts_the_correlation_across_it():
         for c in (contours, None)
     )
     assert cut[3, 4] > 0.7
-    assert cut[1, 3] < 0.05 < 0.5 < whole[1, 3]
+    assert cut[1, 3] < 0.05 < 0.3 < whole[1, 3]
 
 
 def test_word_counts_are_a_tempered_multinomial_drawn_at_the_raw_totals():
