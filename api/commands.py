@@ -67,12 +67,12 @@ def segment_files(
 
 def _write_result(result: Segmentation, out: Path, name: str) -> dict[str, Any]:
     scene = result.fit.data[0]
-    assert scene.picture
+    assert scene.rgb is not None
     files = {"labels": f"labels/{name}.png", "overlay": f"overlays/{name}.jpg"}
     with atomically(out / files["labels"]) as file:
         Image.fromarray(result.labels.astype(np.uint16)).save(file, "PNG", compress_level=3)
     with atomically(out / files["overlay"]) as file:
-        picture = overlay(scene.picture.rgb, result.assignments[scene.graph.index])
+        picture = overlay(scene.rgb, result.assignments[scene.graph.index])
         Image.fromarray(picture).save(file, "JPEG", quality=90)
     fit = result.fit
     return files | {

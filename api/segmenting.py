@@ -62,6 +62,7 @@ def segment(
     detail: float | None = None,
     model: Model = DPY(),
     superpixels: Superpixels = Watershed(),
+    pretrained: bool | str = False,
     device: str | torch.device | None = None,
     seed: int = 0,
 ) -> Segmentation:
@@ -75,6 +76,8 @@ def segment(
         From about 0.2 (coarse) to 3 (fine). The default is the model's, which is 0.7 for ``DPY()``.
     model, superpixels
         The declaration to fit, and the method that makes its superpixels.
+    pretrained
+        Adds the words of a vision transformer: True for DINOv2-small, or a model's name or folder.
     device
         Where to fit.
     seed
@@ -90,5 +93,5 @@ def segment(
     check_seed(seed)
     if detail is not None:
         model = replace(model, detail=detail)
-    data = preprocess(image, superpixels=superpixels, seed=seed)
+    data = preprocess(image, superpixels=superpixels, pretrained=pretrained, seed=seed)
     return Segmentation(fit(model, data, device=device, seed=seed))

@@ -1,7 +1,8 @@
 """How much sooner the default optimiser reaches the ELBO of 500 stock Adam steps.
 
 Both run from the same parameters. Adam gets the best of several learning rates, each decaying
-to a tenth, and its time is that of the one run. Both are judged by the same low-noise estimate.
+to a tenth and ten times lower for Cholesky factors. Its time is that of the one run.
+Both are judged by the same low-noise estimate.
 """
 
 import itertools
@@ -26,13 +27,13 @@ from dpyseg.models.reading import structure_of
 from dpyseg.preprocessing import Data, Watershed
 
 STEPS = 500
-RATES = (0.01, 0.03, 0.1, 0.3)
+RATES = (0.03, 0.1, 0.3)
 SHARED: dict[str, Any] = {"truncation": 8, "category_truncation": 8}
 #: A model, its guide, the number of images and of superpixels in each, and the start.
 CASES: dict[str, tuple[Model, type[Guide], int, int, str]] = {
     "`DPY`": (DPY(truncation=12), DPYGuide, 1, 1000, "contours"),
     "`ThesisDPY`": (ThesisDPY(), ThesisGuide, 1, 1000, "kmeans"),
-    "`HPY`": (HPY(detail=5.0, **SHARED), HPYGuide, 2, 300, "kmeans"),
+    "`HPY`": (HPY(detail=5.0, **SHARED), HPYGuide, 2, 300, "appearance"),
     "`MultiImageDPY`": (MultiImageDPY(**SHARED), DPYGuide, 2, 300, "contours"),
 }
 
@@ -44,10 +45,18 @@ def measure(guide: Guide, data: Data) -> float:
 def adam(start: Guide, data: Data, rate: float) -> tuple[float, float]:
     """The ELBO and the time after `STEPS` steps."""
     guide = start.starting_at(start.initial)
-    optim = ClippedAdam({"lr": rate, "lrd": 0.1 ** (1 / STEPS), "clip_norm": 1e9})
+
+    def settings(name: str) -> dict[str, float]:
+        own = rate / 10 if name.endswith("scale_tril") else rate
+        return {"lr": own, "lrd": 0.1 ** (1 / STEPS), "clip_norm": 1e9}
+
+    optim = ClippedAdam(settings)  # type: ignore[arg-type]
     svi = SVI(guide.model, guide, optim, TraceEnum_ELBO(max_plate_nesting=2))
     with pyro.get_param_store().scope():
-        seconds = timed(lambda: [svi.step(data) for _ in range(STEPS)])[1]
+        try:
+            seconds = timed(lambda: [svi.step(data) for _ in range(STEPS)])[1]
+        except ValueError:  # it diverged
+            return -np.inf, np.inf
         return measure(guide, data), seconds
 
 
@@ -65,7 +74,7 @@ def natural(start: Guide, data: Data, target: float) -> tuple[int, float] | None
 
 def main() -> None:
     parser = bsds_parser(__doc__)
-    parser.add_argument("--trials", type=int, default=2)
+    parser.add_argument("--trials", type=int, default=1)
     options = parser.parse_args()
     paths, rows = bsds_images(options), []
     warnings.simplefilter("ignore", dpyseg.FitWarning)

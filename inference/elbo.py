@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from pyro.distributions import constraints
 from pyro.infer import ELBO
 from torch import Tensor
 
@@ -17,8 +17,7 @@ from dpyseg.inference.natural_gradient import NaturalGradient
 from dpyseg.inference.pieces import (
     Assignment,
     RegionBound,
-    Update,
-    conjugate,
+    RegionStep,
     dirichlet_kl,
     exp,
     stick_counts,
@@ -54,34 +53,27 @@ def objections(structure: Structure, guide: Program) -> list[str]:
     return ["the guide is not one of dpyseg's"]
 
 
-@dataclass
-class Evaluation:
-    """One estimate of the ELBO, and what was worked out on the way."""
-
-    #: The expected log likelihood, and minus the KL divergence of each group of sites.
-    terms: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
-    responsibilities: list[Tensor] = field(default_factory=list)  #: (N, T) for each image
-    updates: list[Update] = field(default_factory=list)
-
-    @property
-    def elbo(self) -> Tensor:
-        return torch.stack(list(self.terms.values())).sum()
-
-
 class FastELBO(ELBO):
     """The bound of `TraceEnum_ELBO` for the collection's models and guides, with far less noise.
 
     It reads the priors and the evidence from the model's trace, and refuses a model that it
-    cannot account for in full. Given a `NaturalGradient`, it hands that optimiser its updates;
+    cannot account for in full. Given a `NaturalGradient`, it works out that optimiser's steps;
     without one it computes ordinary gradients, for any optimiser.
 
     With ``approximate=True`` it passes over what it cannot account for. That is no bound on
-    such a model, and serves only to find a good start for a stock ELBO.
+    such a model, and serves only to find a good start for a stock ELBO. With ``local=True`` the
+    appearance and the category sticks stay as they are, and their terms are left out.
     """
 
-    def __init__(self, optim: NaturalGradient | None = None, *, approximate: bool = False) -> None:
+    def __init__(
+        self,
+        optim: NaturalGradient | None = None,
+        *,
+        approximate: bool = False,
+        local: bool = False,
+    ) -> None:
         super().__init__()
-        self.optim, self.approximate = optim, approximate
+        self.optim, self.approximate, self.local = optim, approximate, local
 
     def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError("FastELBO takes expectations, and has no single trace")
@@ -101,78 +93,90 @@ class FastELBO(ELBO):
         if loss.requires_grad:
             loss.backward()
         if self.optim is not None:
-            self.optim.pending = evaluation.updates
+            self.optim.pending = evaluation.step(self.optim.step_size)
         return loss.item()
 
-    def evaluate(self, structure: Structure, guide: Guide) -> Evaluation:
+    def evaluate(self, structure: Structure, guide: Guide) -> "Evaluation":
         reasons = objections(structure, guide)
         if reasons and not self.approximate:
             raise ValueError(f"FastELBO does not apply, because {reasons[0]}: use TraceEnum_ELBO")
         if not guide.suits(structure):
             raise ValueError(f"{type(guide).__name__} does not suit this model")
-        return _Accounts(structure, guide).evaluation
+        return Evaluation(structure, guide, self.local)
 
 
-class _Accounts:
-    """Adds up the terms of the bound, and the statistics of the shared factors, image by image.
+class Evaluation:
+    """One estimate of the ELBO, and the step that follows from it."""
 
-    The updates follow thesis 5.3.4: labels, then categories, then sticks and appearance, each
-    from the latest of the others. With conjugate factors alone, no step can lower the bound.
-    """
+    def __init__(self, structure: Structure, guide: Guide, local: bool) -> None:
+        self._structure, self._guide = structure, guide
+        self._log_words = guide.expected_log_words(structure)
+        self._log_frequencies = guide.expected_log_frequencies(structure.images[0])
+        #: The expected log likelihood, and minus the KL divergence of each group of sites.
+        self.terms: dict[str, Any] = defaultdict(float)
+        self._bounds = [self._add_image(image) for image in structure.images]
+        sites = [] if local else [*structure.appearances, structure.category_sticks]
+        self._conjugates = {
+            site: guide.concentration(site) for site in sites if site and not site.observed
+        }
+        for site, concentration in self._conjugates.items():
+            term = "category sticks" if site is structure.category_sticks else "appearance"
+            self.terms[term] -= dirichlet_kl(concentration, prior_concentration(site))
 
-    def __init__(self, structure: Structure, guide: Guide) -> None:
-        self.guide, self.evaluation = guide, Evaluation()
-        self.log_words = guide.expected_log_words(structure)
-        self.statistics: dict[Site, Any] = defaultdict(float)
-        self.sticks = structure.category_sticks
-        self.log_frequencies = guide.expected_log_frequencies(structure.images[0])
-        for image in structure.images:
-            self._add_image(image)
-        for site, counts in self.statistics.items():
-            if not site.observed:
-                q, prior = guide.concentration(site), prior_concentration(site)
-                term = "category sticks" if site is self.sticks else "appearance"
-                self.evaluation.terms[term] -= dirichlet_kl(q, prior)
-                self.evaluation.updates.append(conjugate(q, prior + counts))
+    @property
+    def elbo(self) -> Tensor:
+        return torch.stack(list(self.terms.values())).sum()
 
-    def _add_image(self, image: ImageStructure) -> None:
-        log_likelihood = self.guide.log_likelihood(image, self.log_words)
+    @property
+    def responsibilities(self) -> list[Tensor]:
+        """(N, T) for each image."""
+        return [bound.responsibilities for bound in self._bounds]
+
+    def _add_image(self, image: ImageStructure) -> RegionBound:
+        log_likelihood = self._guide.log_likelihood(image, self._log_words)
         if image.sticks:
-            bound = _REGION_BOUNDS[type(self.guide).sample_regions](
-                self.guide, image, log_likelihood
+            bound = _REGION_BOUNDS[type(self._guide).sample_regions](
+                self._guide, image, log_likelihood
             )
         else:
-            bound = RegionBound({}, torch.ones_like(log_likelihood))
-        terms = self.evaluation.terms
-        terms["likelihood"] += total(bound.responsibilities * log_likelihood)
-        terms["likelihood"] += sum(histogram.constant for histogram in image.histograms)
+            certain = torch.ones_like(log_likelihood)
+            bound = RegionBound({}, certain, lambda size: RegionStep([], certain))
+        self.terms["likelihood"] += total(bound.responsibilities * log_likelihood)
+        self.terms["likelihood"] += sum(histogram.constant for histogram in image.histograms)
         for name, value in bound.terms.items():
-            terms[name] += value
-        self.evaluation.responsibilities.append(bound.responsibilities)
-        if bound.update:
-            self.evaluation.updates.append(bound.update)
-
-        counted = (bound.responsibilities if bound.counted is None else bound.counted).detach()
-        words = {h.appearance: counted.T @ h.evidence for h in image.histograms}
+            self.terms[name] += value
         if image.categories:
-            probs = self._add_categories(image.categories, words)
-            words = {site: probs.T @ counts for site, counts in words.items()}
-        for site, counts in words.items():
-            self.statistics[site] += counts
+            log_probs = self._guide.category_log_probs(image.categories)
+            self.terms["categories"] += total(log_probs.exp() * (self._log_frequencies - log_probs))
+        return bound
 
-    def _add_categories(self, site: Site, words: dict[Site, Tensor]) -> Tensor:
-        """Account for an image's categories; return their updated (T, K) probabilities."""
-        log_probs = self.guide.category_log_probs(site)
-        self.evaluation.terms["categories"] += total(
-            log_probs.exp() * (self.log_frequencies - log_probs)
-        )
-        if not site.observed:
-            with torch.no_grad():
-                scores = sum(counts @ self.log_words[name].T for name, counts in words.items())
-                log_probs = (scores + self.log_frequencies).log_softmax(-1).clamp(min=-30)
-            assignment = Assignment(self.guide.category_logits(site), log_probs)
-            self.evaluation.updates.append(lambda step_size: [assignment])
-        probs = exp(log_probs)
-        if self.sticks:
-            self.statistics[self.sticks] += stick_counts(probs.sum(0))
-        return probs
+    @torch.no_grad()
+    def step(self, size: float) -> list[Assignment]:
+        """Regions, then categories, then sticks and appearance, each from the latest of the others.
+
+        This is the order of thesis 5.3.4. With conjugate factors alone it cannot lower the bound.
+        """
+        assignments: list[Assignment] = []
+        statistics: dict[Site | None, Any] = defaultdict(float)
+        for image, bound in zip(self._structure.images, self._bounds, strict=True):
+            moves, counted = bound.step(size)
+            assignments += moves
+            words = {h.appearance: counted.T @ h.evidence for h in image.histograms}
+            if image.categories:
+                if image.categories.observed:
+                    log_probs = self._guide.category_log_probs(image.categories)
+                else:
+                    scores = sum(counts @ self._log_words[site].T for site, counts in words.items())
+                    log_probs = (scores + self._log_frequencies).log_softmax(-1).clamp(min=-30)
+                    assignments.append(
+                        Assignment(self._guide.category_logits(image.categories), log_probs)
+                    )
+                probs = exp(log_probs)
+                statistics[image.category_sticks] += stick_counts(probs.sum(0))
+                words = {site: probs.T @ counts for site, counts in words.items()}
+            for site, counts in words.items():
+                statistics[site] += counts
+        for site, param in self._conjugates.items():
+            optimum = prior_concentration(site) + statistics[site]
+            assignments.append(Assignment(param, optimum, constraints.positive))
+        return assignments

@@ -18,6 +18,7 @@ from dpyseg.guides import DPYGuide
 from dpyseg.inference.pieces import (
     Assignment,
     RegionBound,
+    RegionStep,
     ThresholdTerm,
     exp,
     layer_precisions,
@@ -58,23 +59,30 @@ def joint_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) 
         "sticks": thresholds.value,
     }
 
-    def update(step_size: float) -> list[Assignment]:
-        new_loc, new_scale = _unused_layers(loc, scale, thresholds, step_size)
-        precision = layer_precisions(design, -spread_slope / spread, thresholds.curvature[:used])
-        new_scale[:used] = root = _move_precision(scale[:used], precision, step_size)
-        gradient = slope.T @ design + torch.cat([thresholds.slope[:used, None], -loc[:used, 1:]], 1)
-        step = (step_size * gradient[:, None] @ root).renorm(2, 0, LONGEST_STEP)
-        new_loc[:used] = loc[:used] + (step @ root.mT)[:, 0]
-        return [Assignment(loc, new_loc), Assignment(scale, new_scale, constraints.lower_cholesky)]
-
-    # Regions at the end that hold next to nothing go back to their prior, or stay there.
-    beyond = responsibilities.sum(0).flip(0).cumsum(0).flip(0)
-    counts = beyond >= DEATH
     spare = image.size - 1 - used
-    if spare:
-        counts[used] = beyond[used] >= max(BIRTH * len(mean), DEATH)
-    counted = F.pad(responsibilities * counts, (0, spare))
-    return RegionBound(terms, F.pad(responsibilities, (0, spare)), update, counted)
+
+    def step(size: float) -> RegionStep:
+        new_loc, new_scale = _unused_layers(loc, scale, thresholds, size)
+        precision = layer_precisions(design, -spread_slope / spread, thresholds.curvature[:used])
+        new_scale[:used] = root = _move_precision(scale[:used], precision, size)
+        gradient = slope.T @ design + torch.cat([thresholds.slope[:used, None], -loc[:used, 1:]], 1)
+        whitened = (size * gradient[:, None] @ root).renorm(2, 0, LONGEST_STEP)
+        new_loc[:used] = loc[:used] + (whitened @ root.mT)[:, 0]
+        moves = [Assignment(loc, new_loc), Assignment(scale, new_scale, constraints.lower_cholesky)]
+        return RegionStep(
+            moves, F.pad(responsibilities * _alive(responsibilities, spare > 0), (0, spare))
+        )
+
+    return RegionBound(terms, F.pad(responsibilities, (0, spare)), step)
+
+
+def _alive(responsibilities: Tensor, last_is_unused: bool) -> Tensor:
+    """False for the regions at the end that hold next to nothing, and so belong at their prior."""
+    beyond = responsibilities.sum(0).flip(0).cumsum(0).flip(0)
+    alive = beyond >= DEATH
+    if last_is_unused:
+        alive[-1] &= beyond[-1] >= BIRTH * len(responsibilities)
+    return alive
 
 
 def _last_region_has_a_category(guide: DPYGuide, image: ImageStructure) -> bool:

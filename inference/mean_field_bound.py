@@ -1,10 +1,19 @@
 """The ELBO of `HPYGuide`'s regions and its closed-form update (thesis 5.3.3 and 5.3.4)."""
 
+from pyro.distributions import constraints
 from torch import Tensor
 
 from dpyseg.guides import HPYGuide
 from dpyseg.guides.base import expected_log_weights, prior_concentration
-from dpyseg.inference.pieces import RegionBound, conjugate, dirichlet_kl, exp, stick_counts, total
+from dpyseg.inference.pieces import (
+    Assignment,
+    RegionBound,
+    RegionStep,
+    dirichlet_kl,
+    exp,
+    stick_counts,
+    total,
+)
 from dpyseg.models.structure import ImageStructure
 
 
@@ -19,5 +28,9 @@ def mean_field_bound(guide: HPYGuide, image: ImageStructure, log_likelihood: Ten
         "labels": total(responsibilities * (log_weights - log_responsibilities)),
         "sticks": -dirichlet_kl(sticks, prior),
     }
-    update = conjugate(sticks, prior + stick_counts(responsibilities.sum(0)))
-    return RegionBound(terms, responsibilities, update)
+
+    def step(size: float) -> RegionStep:  # the update is exact, and needs no size
+        optimum = prior + stick_counts(responsibilities.sum(0))
+        return RegionStep([Assignment(sticks, optimum, constraints.positive)], responsibilities)
+
+    return RegionBound(terms, responsibilities, step)

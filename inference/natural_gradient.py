@@ -8,7 +8,7 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.distributions import transform_to
 
-from dpyseg.inference.pieces import Update
+from dpyseg.inference.pieces import Assignment
 
 
 class NaturalGradient(PyroOptim):
@@ -32,18 +32,15 @@ class NaturalGradient(PyroOptim):
 
         super().__init__(torch.optim.Adam, adam_settings)
         self.step_size = step_size
-        self.pending: list[Update] | None = None
+        self.pending: list[Assignment] | None = None
 
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         if self.pending is None:
             raise ValueError("NaturalGradient needs FastELBO(this optimiser) as the loss")
-        updates, self.pending = self.pending, None
+        assignments, self.pending = self.pending, None
         others = set(params)
         with torch.no_grad():
-            # Work out every step before taking any: each must see the old values of the others.
-            for param, value, constraint in [
-                a for update in updates for a in update(self.step_size)
-            ]:
+            for param, value, constraint in assignments:
                 stored = param.unconstrained()  # type: ignore[attr-defined]
                 stored.copy_(transform_to(constraint).inv(value))
                 others.discard(stored)

@@ -24,8 +24,12 @@ class Assignment(NamedTuple):
     constraint: constraints.Constraint = constraints.real
 
 
-#: A natural-gradient step that is waiting for its step size.
-Update = Callable[[float], list[Assignment]]
+class RegionStep(NamedTuple):
+    """A step on the factors of one image's regions."""
+
+    assignments: list[Assignment]
+    #: (N, T): the responsibilities that the updates of categories and appearance should count.
+    counted: Tensor
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,8 @@ class RegionBound:
     terms: dict[str, Tensor]
     #: (N, T): q(label_i = t).
     responsibilities: Tensor
-    update: Update | None = None
-    #: The responsibilities that the conjugate updates count, where those differ.
-    counted: Tensor | None = None
+    #: Works out the natural-gradient step of a given size.
+    step: Callable[[float], RegionStep]
 
 
 def total(values: Tensor) -> Tensor:
@@ -111,11 +114,6 @@ def _hermite(device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.tensor(nodes, device=device)[:, None], torch.tensor(
         weights / weights.sum(), device=device
     )[:, None]
-
-
-def conjugate(param: Tensor, value: Tensor) -> Update:
-    """The exact update of a Dirichlet or Beta factor, which needs no step size."""
-    return lambda step_size: [Assignment(param, value, constraints.positive)]
 
 
 def layer_precisions(design: Tensor, curvature: Tensor, threshold_curvature: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 Nothing is sampled: the labels' marginals are closed-form, and the thresholds take a quadrature.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from dpyseg.guides.thesis import marginal_margins
 from dpyseg.inference.pieces import (
     Assignment,
     RegionBound,
+    RegionStep,
     exp,
     layer_precisions,
     margin_slopes,
@@ -25,6 +27,7 @@ from dpyseg.models.probit import log_probit
 from dpyseg.models.structure import ImageStructure
 
 HALVINGS = 10
+CLEARANCE = 3.0  # standard deviations by which a carried superpixel clears its thresholds
 
 
 class Gaussians(NamedTuple):
@@ -34,28 +37,63 @@ class Gaussians(NamedTuple):
     scale: Tensor  #: sqrt(lambda)
 
 
+class _State(NamedTuple):
+    bound: Tensor
+    q: Gaussians
+    probs: Tensor
+
+
 def thesis_bound(guide: ThesisGuide, image: ImageStructure, log_likelihood: Tensor) -> RegionBound:
     current = Gaussians(*guide.gaussians(image))
     terms, responsibilities = _evaluate(current, image)
 
-    def update(step_size: float) -> list[Assignment]:
+    def step(size: float) -> RegionStep:
+        # Centring keeps sums of thousands of nats accurate in float32.
+        advantage = log_likelihood - (responsibilities * log_likelihood).sum(-1, keepdim=True)
+
+        def state(q: Gaussians, terms: dict[str, Tensor], probs: Tensor) -> _State:
+            return _State(terms["layers"] + terms["sticks"] + total(probs * advantage), q, probs)
+
+        def first_better(best: _State, candidates: Iterable[Gaussians]) -> _State:
+            states = (state(q, *_evaluate(q, image)) for q in candidates)
+            return next((new for new in states if new.bound > best.bound), best)
+
+        best = first_better(
+            state(current, terms, responsibilities), _hops(current, image, advantage)
+        )
         # With raw counts one misplaced superpixel costs hundreds of nats, and the curvature gives
         # no warning of it. So the step is halved until the bound does rise.
-        advantage = log_likelihood - (responsibilities * log_likelihood).sum(-1, keepdim=True)
-        before = terms["layers"] + terms["sticks"] + total(responsibilities * advantage)
-        target = _newton_target(current, image, responsibilities * advantage)
-        for halving in range(HALVINGS):
-            moved = _between(current, target, step_size / 2**halving)
-            new_terms, new_responsibilities = _evaluate(moved, image)
-            if (
-                new_terms["layers"] + new_terms["sticks"] + total(new_responsibilities * advantage)
-                > before
-            ):
-                kinds = (constraints.real, constraints.positive) * 2
-                return [Assignment(*parts) for parts in zip(current, moved, kinds, strict=True)]
-        return []
+        gains = best.probs * (advantage - (best.probs * advantage).sum(-1, keepdim=True))
+        start, target = best.q, _newton_target(best.q, image, gains)
+        best = first_better(best, (_between(start, target, size / 2**n) for n in range(HALVINGS)))
+        kinds = (constraints.real, constraints.positive) * 2
+        return RegionStep(
+            [Assignment(*p) for p in zip(current, best.q, kinds, strict=True)], best.probs
+        )
 
-    return RegionBound(terms, responsibilities, update)
+    return RegionBound(terms, responsibilities, step)
+
+
+def _hops(q: Gaussians, image: ImageStructure, advantage: Tensor) -> Iterator[Gaussians]:
+    """Carry superpixels across thresholds, wherever that would pay for one of them alone.
+
+    A superpixel that lies well on one side feels no gradient from the other, however much
+    better it would fit there.
+    """
+    assert image.basis
+    basis = image.basis
+    gaps = q.threshold_loc - q.loc.T
+    clearance = CLEARANCE * (q.threshold_scale.square() + q.scale.T.square()).sqrt()
+    down, up = (gaps - clearance).clamp(max=0), (gaps + clearance).clamp(min=0)
+    pull = (_whitened(q.loc, image)[1] * basis.noise.rsqrt()).T  # K^-1 mu
+    stop, go = (
+        -shift * (pull + shift * basis.precision_diagonal[:, None] / 2) for shift in (down, up)
+    )
+    gain, label = (advantage + log_stick_weights(stop, go)).max(-1, keepdim=True)
+    layer = torch.arange(len(q.loc), device=label.device)
+    shifts = (down * (layer == label) + up * (layer < label)) * (gain > 1)
+    if shifts.any():
+        yield q._replace(loc=q.loc + shifts.T)
 
 
 def _evaluate(q: Gaussians, image: ImageStructure) -> tuple[dict[str, Tensor], Tensor]:

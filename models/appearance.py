@@ -10,20 +10,28 @@ from dpyseg.models.settings import check_positive
 
 @dataclass(frozen=True)
 class Appearance:
-    """theta ~ Dirichlet(rho), where rho is `concentration` per word on average.
+    """theta ~ Dirichlet(rho).
 
-    The share `adaptation` of rho follows the word frequencies of the data; the rest is uniform.
+    The mass of rho is `concentration` per word, plus `data_share` of the data's weighted counts.
+    The share `adaptation` of that mass follows the data's word frequencies; the rest is uniform.
+
+    Real categories are not multinomial, so under a fixed prior ever more data splits them ever
+    finer. A prior that grows with the data keeps their breadth the same at any size.
     """
 
     concentration: float = 3.0
     adaptation: float = 0.5
+    data_share: float = 0.0
 
     def __post_init__(self) -> None:
         check_positive("concentration", self.concentration)
         if not 0 <= self.adaptation < 1:
             raise ValueError(f"adaptation must lie in [0, 1), not {self.adaptation!r}")
+        if not 0 <= self.data_share <= 10:
+            raise ValueError(f"data_share must lie in [0, 10], not {self.data_share!r}")
 
     def prior(self, totals: Tensor) -> TorchDistribution:
-        """The prior of one class's word probabilities, given the (V,) counts of all the data."""
-        relative = (totals + 1e-6) / (totals + 1e-6).mean()
-        return Dirichlet(self.concentration * (1 + self.adaptation * (relative - 1)))
+        """The prior of one class's word probabilities, given the data's (V,) weighted counts."""
+        relative = (totals + 1e-9) / (totals + 1e-9).mean()
+        mass = self.concentration + self.data_share * totals.mean()
+        return Dirichlet(mass * (1 + self.adaptation * (relative - 1)))

@@ -112,7 +112,10 @@ class Model(ABC):
         appearance = {}
         with pyro.plate(prefix + plate, size, dim=-1):
             for name in names:
-                totals = torch.stack([scene.counts[name].sum(0) for scene in scenes]).sum(0)
+                own = [scene.counts[name] for scene in scenes]
+                totals = torch.stack(
+                    [likelihood_weight(x, self.detail) * x.sum(0) for x in own]
+                ).sum(0)
                 appearance[name] = pyro.sample(
                     f"{prefix}{name}_appearance", self.appearance.prior(totals)
                 )

@@ -1,13 +1,15 @@
 """From pixels to contours, superpixels, their graph and their histograms."""
 
 from dpyseg.preprocessing.data import Data, Scene
-from dpyseg.preprocessing.features import HSV, Colour, Embedding, Feature, Texture
+from dpyseg.preprocessing.features import HSV, Colour, Embedding, Feature, Pattern, Texture
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.normalized_cuts import NormalizedCuts
 from dpyseg.preprocessing.picture import Picture
 from dpyseg.preprocessing.pipeline import preprocess
+from dpyseg.preprocessing.pretrained import Pretrained
 from dpyseg.preprocessing.reading import ImageError, read_image
 from dpyseg.preprocessing.superpixels import Superpixels, Watershed
+from dpyseg.preprocessing.vocabulary import Vocabulary
 
 __all__ = [
     "HSV",
@@ -18,10 +20,13 @@ __all__ = [
     "Graph",
     "ImageError",
     "NormalizedCuts",
+    "Pattern",
     "Picture",
+    "Pretrained",
     "Scene",
     "Superpixels",
     "Texture",
+    "Vocabulary",
     "Watershed",
     "preprocess",
     "read_image",

@@ -10,7 +10,7 @@ from skimage.color import rgb2hsv, rgb2lab
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.features import Texture
-from dpyseg.preprocessing.filters import ORIENTATIONS, SCALES, filter_responses
+from dpyseg.preprocessing.filters import ORIENTATIONS, ORIENTED, filter_responses
 from dpyseg.preprocessing.picture import Picture, stretch
 
 BINS = 8  # of each HSV channel
@@ -84,9 +84,7 @@ def oriented_energy(rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The strongest even-and-odd response in any direction, from 0 to 1, and that direction."""
     lab = rgb2lab(rgb.astype(np.float32) / 255) * np.array(LAB_WEIGHTS, np.float32)
     power = np.add.reduce([np.square(filter_responses(lab[..., c])) for c in range(3)])
-    oriented = power[..., : 2 * len(SCALES) * ORIENTATIONS].reshape(
-        *rgb.shape[:2], 2, -1, ORIENTATIONS
-    )
+    oriented = power[..., : 2 * ORIENTED].reshape(*rgb.shape[:2], 2, -1, ORIENTATIONS)
     # A step edge gives the even filters side lobes, which half weight keeps below the main ridge.
     power = (oriented[:, :, 0] / 2 + oriented[:, :, 1]).mean(2)
     angle = power.argmax(-1).astype(np.float32) * (np.pi / ORIENTATIONS)

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.picture import Picture, stretch
+from dpyseg.preprocessing.picture import stretch
+from dpyseg.preprocessing.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,8 @@ class Scene:
 
     graph: Graph
     counts: Mapping[str, Tensor]
-    picture: Picture | None = field(default=None, repr=False)
+    size: tuple[int, int] | None = None  #: height and width of the input, if not the graph's
+    rgb: np.ndarray | None = None  #: the pixels, at the graph's size
 
     def __post_init__(self) -> None:
         if not self.counts:
@@ -40,7 +42,7 @@ class Scene:
     def paint(self, values: np.ndarray) -> np.ndarray:
         """Spread one value per superpixel over its pixels, at the input's size."""
         painted = np.asarray(values)[self.graph.index]
-        return painted if self.picture is None else stretch(painted, self.picture.size)
+        return stretch(painted, self.size or painted.shape)
 
     def _checked(self, name: str, value: ArrayLike | Tensor) -> Tensor:
         counts = (value if isinstance(value, Tensor) else torch.tensor(np.array(value))).float()
@@ -61,8 +63,8 @@ class Data:
     """One or more scenes whose histograms count the same words."""
 
     scenes: Sequence[Scene]
-    #: For each histogram, the (words, D) descriptors that its columns stand for.
-    vocabulary: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
+    #: How the words were counted. None for a user's own counts.
+    vocabulary: Vocabulary | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scenes", tuple(self.scenes))

@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.ndimage import gaussian_filter
 from skimage.color import rgb2hsv, rgb2lab
 
-from dpyseg.preprocessing.filters import brightness, filter_responses
+from dpyseg.preprocessing.filters import ORIENTED, brightness, filter_responses
 from dpyseg.preprocessing.picture import Picture
 
 MAX_WORDS = 4096
@@ -16,13 +17,19 @@ MAX_WORDS = 4096
 class Feature(ABC):
     """Subclass this and write `describe`. The histogram takes the class's name, in lower case."""
 
-    words: int = 32
+    #: The number of words. Several numbers count as many vocabularies side by side, so that like
+    #: descriptors share their coarse words even where their fine ones differ.
+    words: int | tuple[int, ...] = 32
 
     def __post_init__(self) -> None:
-        if not isinstance(self.words, int) or not 2 <= self.words <= MAX_WORDS:
+        if not all(isinstance(size, int) and 2 <= size <= MAX_WORDS for size in self.sizes):
             raise ValueError(
-                f"words must be a whole number from 2 to {MAX_WORDS}, not {self.words!r}"
+                f"words must be whole numbers from 2 to {MAX_WORDS}, not {self.words!r}"
             )
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.words if isinstance(self.words, tuple) and self.words else (self.words,)  # type: ignore[return-value]
 
     @property
     def name(self) -> str:
@@ -63,6 +70,18 @@ class Texture(Feature):
         # Without compression a few strong edges would take most of the words.
         norms = np.sqrt(np.einsum("hwd,hwd->hw", responses, responses))[..., None] + 1e-4
         return responses * (np.log1p(norms / 0.03) / norms)
+
+
+@dataclass(frozen=True)
+class Pattern(Feature):
+    """Texture at a wider scale: the filters' energy around a pixel, with contrast turned down."""
+
+    def describe(self, picture: Picture) -> np.ndarray:
+        responses = np.abs(filter_responses(brightness(picture.rgb), stride=2))
+        even, odd, spots = np.split(responses, [ORIENTED, 2 * ORIENTED], axis=-1)
+        energy = np.concatenate([np.sqrt(even**2 + odd**2), spots], -1)
+        levels = np.log(gaussian_filter(energy, 4, axes=(0, 1))[::2, ::2] + 0.004)
+        return levels - 0.8 * levels.mean(-1, keepdims=True)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 ORIENTATIONS = 6
 SCALES = (1.0, 2.0)  # standard deviations across a filter, in pixels
+ORIENTED = len(SCALES) * ORIENTATIONS  # even filters, and as many odd ones
 ELONGATION = 2.0
 RADIUS = 8
 

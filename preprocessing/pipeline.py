@@ -3,18 +3,20 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import torch
 
-from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.data import Data, Scene
 from dpyseg.preprocessing.features import Feature
-from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.picture import Picture, stretch
+from dpyseg.preprocessing.picture import Picture
+from dpyseg.preprocessing.pretrained import pretrained_features
 from dpyseg.preprocessing.reading import ImageSource
 from dpyseg.preprocessing.superpixels import Superpixels, Watershed
-
-VOCABULARY_IMAGES = 32  # at most this many images, evenly spread, shape the vocabulary
-SAMPLES_PER_WORD = 64  # descriptors taken from each of them
+from dpyseg.preprocessing.vocabulary import (
+    EXAMPLE_IMAGES,
+    Descriptors,
+    Vocabulary,
+    describe,
+    sample_descriptors,
+)
 
 
 def preprocess(
@@ -22,6 +24,8 @@ def preprocess(
     *,
     superpixels: Superpixels = Watershed(),
     features: Sequence[Feature] | None = None,
+    pretrained: bool | str = False,
+    vocabulary: Vocabulary | None = None,
     seed: int = 0,
 ) -> Data:
     """Cut images into superpixels and count words in each, with one vocabulary for all.
@@ -34,6 +38,10 @@ def preprocess(
         The method that makes the superpixels.
     features
         One histogram is counted for each. The default is ``superpixels.features``.
+    pretrained
+        Adds the words of a vision transformer: True for DINOv2-small, or a model's name or folder.
+    vocabulary
+        The `vocabulary` of earlier data, to count the same words. It replaces the three above.
     seed
         Seeds the k-means that finds the words.
     """
@@ -41,42 +49,23 @@ def preprocess(
     pictures = [Picture.read(source) for source in sources]
     if not pictures:
         raise ValueError("preprocess needs at least one image")
-    features = superpixels.features if features is None else features
-    names = [feature.name for feature in features]
-    if len(set(names)) < len(names):
-        raise ValueError(f"features must have different names, not {names}")
-
-    rng = np.random.default_rng(seed)
-    examples = pictures[:: -(-len(pictures) // VOCABULARY_IMAGES)]
-    graphs = [superpixels(picture) for picture in pictures]
-    counts: list[dict[str, torch.Tensor]] = [{} for _ in pictures]
-    vocabulary = {}
-    for feature in features:
-        described = {picture: _describe(feature, picture) for picture in examples}
-        centres = vocabulary[feature.name] = _learn_words(described.values(), feature.words, rng)
-        for picture, graph, histograms in zip(pictures, graphs, counts, strict=True):
-            grid = described.pop(picture) if picture in described else _describe(feature, picture)
-            histograms[feature.name] = _count_words(grid, centres, feature.words, graph)
-    return Data([Scene(*parts) for parts in zip(graphs, counts, pictures, strict=True)], vocabulary)
+    described = {}
+    if vocabulary is None:
+        features = [
+            *(superpixels.features if features is None else features),
+            *pretrained_features(pretrained),
+        ]
+        rng = np.random.default_rng(seed)
+        examples = pictures[:: -(-len(pictures) // EXAMPLE_IMAGES)]
+        described = {picture: describe(features, picture) for picture in examples}
+        samples = [
+            sample_descriptors(features, grids, len(examples), rng) for grids in described.values()
+        ]
+        vocabulary = Vocabulary.learn(superpixels, features, samples, rng)
+    return Data([_scene(vocabulary, p, described.pop(p, None)) for p in pictures], vocabulary)
 
 
-def _describe(feature: Feature, picture: Picture) -> np.ndarray:
-    grid = np.atleast_3d(np.asarray(feature.describe(picture), np.float32))
-    if grid.ndim != 3 or grid.size == 0 or not np.isfinite(grid).all():
-        raise ValueError(
-            f"{feature!r} must describe {picture.name} by finite (rows, columns, D) values"
-        )
-    return grid
-
-
-def _learn_words(grids: Iterable[np.ndarray], words: int, rng: np.random.Generator) -> np.ndarray:
-    samples = [rng.choice(g.reshape(-1, g.shape[2]), SAMPLES_PER_WORD * words) for g in grids]
-    return kmeans(np.concatenate(samples), words, rng)
-
-
-def _count_words(grid: np.ndarray, centres: np.ndarray, words: int, graph: Graph) -> torch.Tensor:
-    word = nearest(grid.reshape(-1, grid.shape[2]), centres).reshape(grid.shape[:2])
-    cells = graph.index * words + stretch(word, graph.index.shape)
-    return torch.from_numpy(
-        np.bincount(cells.ravel(), minlength=len(graph) * words).reshape(-1, words)
-    )
+def _scene(vocabulary: Vocabulary, picture: Picture, grids: Descriptors | None) -> Scene:
+    graph = vocabulary.superpixels(picture)
+    counts = vocabulary.count(graph, grids or describe(vocabulary.features, picture))
+    return Scene(graph, counts, picture.size, picture.rgb)

@@ -43,7 +43,7 @@ class Posterior:
         self.shared = not isinstance(model, DPY)
         self.counts = [scene.counts["colour"].double().numpy() for scene in data]
         self.weights = [model.detail / x.sum(1).mean() for x in self.counts]
-        totals = sum(x.sum(0) for x in self.counts)
+        totals = sum(w * x.sum(0) for w, x in zip(self.weights, self.counts, strict=True))
         share = model.appearance.adaptation
         self.rho = model.appearance.concentration * (1 - share + share * totals / totals.mean())
         self.classes = model.category_truncation if self.shared else model.truncation

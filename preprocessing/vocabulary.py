@@ -1,0 +1,85 @@
+"""The words of each feature, and the counting of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from dpyseg.preprocessing.clustering import kmeans, nearest
+from dpyseg.preprocessing.features import Feature
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.picture import Picture, stretch
+from dpyseg.preprocessing.superpixels import Superpixels
+
+EXAMPLE_IMAGES = 96  # at most this many images shape a vocabulary
+SAMPLES_PER_WORD = (64, 512)  # descriptors from a lone image, and from all images together
+
+#: For each feature's name, an array of descriptors.
+Descriptors = dict[str, np.ndarray]
+
+
+def describe(features: Sequence[Feature], picture: Picture) -> Descriptors:
+    """Each feature's (rows, columns, D) grid."""
+    grids = {f.name: np.atleast_3d(np.asarray(f.describe(picture), np.float32)) for f in features}
+    if len(grids) < len(features) or not grids:
+        raise ValueError(f"features must be one or more, of different names, not {features!r}")
+    for name, grid in grids.items():
+        if grid.ndim != 3 or grid.size == 0 or not np.isfinite(grid).all():
+            raise ValueError(
+                f"{name!r} must describe {picture.name} by finite (rows, columns, D) values"
+            )
+    return grids
+
+
+def sample_descriptors(
+    features: Sequence[Feature], grids: Descriptors, images: int, rng: np.random.Generator
+) -> Descriptors:
+    """One image's share of the (M, D) descriptors from which `images` images learn their words."""
+    per_word = min(SAMPLES_PER_WORD[0], -(-SAMPLES_PER_WORD[1] // images))
+    flat = {name: grid.reshape(-1, grid.shape[2]) for name, grid in grids.items()}
+    return {f.name: rng.choice(flat[f.name], per_word * max(f.sizes)) for f in features}
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """All that it takes to count the same words in another image."""
+
+    superpixels: Superpixels
+    features: tuple[Feature, ...]
+    #: For each histogram, the (V, D) descriptors that its columns stand for.
+    centres: Mapping[str, np.ndarray] = field(repr=False)
+
+    @classmethod
+    def learn(
+        cls,
+        superpixels: Superpixels,
+        features: Sequence[Feature],
+        samples: Sequence[Descriptors],
+        rng: np.random.Generator,
+    ) -> "Vocabulary":
+        centres = {}
+        for feature in features:
+            points = np.concatenate([sample[feature.name] for sample in samples])
+            # Too few distinct points leave repeated centres, which are never the first nearest.
+            levels = [
+                np.resize(kmeans(points, n, rng), (n, points.shape[1])) for n in feature.sizes
+            ]
+            centres[feature.name] = np.concatenate(levels)
+        return cls(superpixels, tuple(features), centres)
+
+    def count(self, graph: Graph, grids: Descriptors) -> dict[str, torch.Tensor]:
+        """(N, V) counts for each histogram."""
+        counts = {}
+        for feature in self.features:
+            levels = np.split(self.centres[feature.name], np.cumsum(feature.sizes)[:-1])
+            columns = [_count_words(grids[feature.name], centres, graph) for centres in levels]
+            counts[feature.name] = torch.from_numpy(np.hstack(columns))
+        return counts
+
+
+def _count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndarray:
+    words = len(centres)
+    word = nearest(grid.reshape(-1, grid.shape[2]), centres).reshape(grid.shape[:2])
+    cells = graph.index * words + stretch(word, graph.index.shape)
+    return np.bincount(cells.ravel(), minlength=len(graph) * words).reshape(-1, words)
