@@ -9,33 +9,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dpyseg.analysis.comparison import compare
-    from dpyseg.fitting import Fit, FitWarning, fit
-    from dpyseg.preprocessing import ImageError, preprocess
-    from dpyseg.segmenting import Segmentation, segment
-
-__all__ = [
-    "Fit",
-    "FitWarning",
-    "ImageError",
-    "Segmentation",
-    "compare",
-    "fit",
-    "preprocess",
-    "segment",
-]
+    from dpyseg.analysis.comparison import compare as compare
+    from dpyseg.archive import FormatError as FormatError
+    from dpyseg.collection import Collection as Collection
+    from dpyseg.discovering import discover as discover
+    from dpyseg.discovery import Discovery as Discovery
+    from dpyseg.fitting import Fit as Fit
+    from dpyseg.fitting import FitWarning as FitWarning
+    from dpyseg.fitting import fit as fit
+    from dpyseg.preprocessing import ImageError as ImageError
+    from dpyseg.preprocessing import preprocess as preprocess
+    from dpyseg.segmenting import Segmentation as Segmentation
+    from dpyseg.segmenting import segment as segment
+    from dpyseg.storage import load as load
 
 # Importing torch takes seconds, which `dpyseg --help` should not wait for.
 _HOMES = {
+    "Collection": "collection",
+    "Discovery": "discovery",
     "Fit": "fitting",
     "FitWarning": "fitting",
+    "FormatError": "archive",
     "ImageError": "preprocessing",
     "Segmentation": "segmenting",
     "compare": "analysis.comparison",
+    "discover": "discovering",
     "fit": "fitting",
+    "load": "storage",
     "preprocess": "preprocessing",
     "segment": "segmenting",
 }
+__all__ = list(_HOMES)
 _SUBPACKAGES = ("analysis", "guides", "inference", "models", "preprocessing")
 
 

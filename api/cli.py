@@ -1,18 +1,22 @@
-"""The `dpyseg` command. Each subcommand imports what it needs, so that `--help` is quick."""
+"""The `dpyseg` command. Work is imported only once it is asked for, so that `--help` is quick."""
 
 import argparse
 import json
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
-MODELS = ("dpy", "hpy", "multi-image-dpy", "distance-dpy", "thesis-guide")
+COMPARED = ("dpy", "hpy", "multi-image-dpy", "distance-dpy", "thesis-guide")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
     try:
-        return options.run(options)
+        if command == "evaluate":
+            return _evaluate(**options)
+        return getattr(import_module("dpyseg.commands"), f"{command}_files")(**options)
     except ValueError as error:
         print(f"dpyseg: {error}", file=sys.stderr)
     except OSError as error:
@@ -29,95 +33,95 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dpyseg", description="Segment natural scenes without labels."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
 
-    images = argparse.ArgumentParser(add_help=False)
-    images.add_argument("images", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
-    images.add_argument(
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+
+    segment = command("segment", "segment photographs")
+    _add_images(segment, out="labels/, overlays/ and summary.json")
+    _add_preprocessing(segment)
+    _add_detail(segment)
+
+    discover = command("discover", "find the categories that photographs share")
+    _add_images(discover, out="labels/, report.html, summary.json, model.npz and cache/")
+    _add_preprocessing(discover)
+    add = discover.add_argument
+    add("--model", choices=("dpy", "hpy"), default="dpy", help="default %(default)s")
+    add(
+        "--breadth",
+        type=float,
+        help="from about 0.02 (many narrow categories) to 0.5 (few broad ones); default 0.15",
+    )
+    add("--jobs", type=int, help="local processes; default up to 4, for 64 images or more")
+    add("--scheduler", metavar="ADDRESS", help="a Dask scheduler whose workers see the same files")
+
+    label = command("label", "label new photographs with discovered categories")
+    label.add_argument("model", type=Path, help="the model.npz that discover wrote")
+    _add_images(label, out="labels/, overlays/ and summary.json")
+
+    compare = command("compare", "fit several models to the same photographs and rank them")
+    _add_images(compare)
+    _add_preprocessing(compare)
+    _add_detail(compare)
+    add = compare.add_argument
+    add(
+        "--models",
+        nargs="+",
+        choices=COMPARED,
+        default=COMPARED,
+        metavar="NAME",
+        help=f"of {', '.join(COMPARED)}; default all",
+    )
+    add("--seeds", type=int, default=3, help="fits of each model; default %(default)s")
+    add("--held-out", metavar="HISTOGRAM", help="rank by predicting this, such as texture")
+    add("--json", action="store_true", dest="as_json", help="print JSON in place of a table")
+
+    add = command("evaluate", "score label images against human segmentations").add_argument
+    add("predictions", type=Path, help="a label PNG, or a folder of them")
+    add("truth", type=Path, help="a BSDS .mat file or label PNG, or a folder of them")
+    return parser
+
+
+def _add_images(parser: argparse.ArgumentParser, out: str | None = None) -> None:
+    parser.add_argument("inputs", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
+    if out:
+        parser.add_argument("--out", type=Path, required=True, metavar="DIR", help=f"gets {out}")
+
+
+def _add_preprocessing(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--superpixels",
+        choices=("watershed", "ncut"),
+        default="watershed",
+        help="ncut is the thesis's method, with no trained weights; default %(default)s",
+    )
+    add("--pretrained", action="store_true", help="add the visual words of facebook/dinov2-small")
+    add(
+        "--pretrained-model",
+        metavar="NAME_OR_FOLDER",
+        dest="pretrained",
+        default=False,
+        help="add those of another vision transformer",
+    )
+    add("--seed", type=int, default=0, help="the same seed gives the same result; default 0")
+
+
+def _add_detail(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--detail",
         type=float,
         default=0.7,
         help="from about 0.2 (coarse) to 3 (fine); default %(default)s",
     )
-    images.add_argument(
-        "--superpixels",
-        choices=("watershed", "ncut"),
-        default="watershed",
-        help="ncut is the thesis's preprocessing, which uses no trained weights; default watershed",
-    )
-    images.add_argument(
-        "--seed", type=int, default=0, help="the same seed gives the same result; default 0"
-    )
-
-    summary = "segment photographs"
-    segment = commands.add_parser("segment", parents=[images], help=summary, description=summary)
-    segment.add_argument(
-        "--out",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="gets labels/, overlays/ and summary.json",
-    )
-    segment.set_defaults(run=_segment)
-
-    summary = "score label images by covering, PRI and VI"
-    evaluate = commands.add_parser("evaluate", help=summary, description=summary)
-    evaluate.add_argument("predictions", type=Path, help="a label PNG, or a folder of them")
-    evaluate.add_argument(
-        "truth", type=Path, help="a BSDS .mat file or label PNG, or a folder of them"
-    )
-    evaluate.set_defaults(run=_evaluate)
-
-    summary = "fit several models to the same images and rank them"
-    compare = commands.add_parser("compare", parents=[images], help=summary, description=summary)
-    compare.add_argument(
-        "--models",
-        nargs="+",
-        choices=MODELS,
-        default=MODELS,
-        metavar="NAME",
-        help=f"of {', '.join(MODELS)}; default all",
-    )
-    compare.add_argument("--seeds", type=int, default=3, help="fits of each model; default 3")
-    compare.add_argument(
-        "--held-out",
-        metavar="HISTOGRAM",
-        help="rank by predicting this histogram, such as texture, and not by ELBO",
-    )
-    compare.add_argument("--json", action="store_true", help="print JSON in place of a table")
-    compare.set_defaults(run=_compare)
-    return parser
 
 
-def _segment(options: argparse.Namespace) -> int:
-    from dpyseg.commands import segment_files
-
-    return segment_files(
-        options.images, options.out, options.detail, options.superpixels, options.seed
-    )
-
-
-def _evaluate(options: argparse.Namespace) -> int:
+def _evaluate(predictions: Path, truth: Path) -> int:
     from dpyseg.analysis.label_files import score_files
     from dpyseg.analysis.metrics import pool
 
-    scores = score_files(options.predictions, options.truth)
+    scores = score_files(predictions, truth)
     pooled = {name: round(value, 4) for name, value in pool(scores.values())._asdict().items()}
     print(json.dumps({"images": len(scores), **pooled}))
-    return 0
-
-
-def _compare(options: argparse.Namespace) -> int:
-    from dpyseg.commands import compare_files
-
-    table = compare_files(
-        options.images,
-        options.models,
-        options.detail,
-        options.superpixels,
-        options.seed,
-        options.seeds,
-        options.held_out,
-    )
-    print(json.dumps(table.records(), indent=2) if options.json else table)
     return 0

@@ -1,10 +1,12 @@
-"""What `dpyseg segment` and `dpyseg compare` do."""
+"""What the subcommands do. Each takes its options by name, and returns the exit status."""
 
 import json
+import os
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,98 +14,173 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from dpyseg.analysis.comparison import Comparison, check_request, compare
+from dpyseg.analysis.comparison import check_request, compare
 from dpyseg.analysis.pictures import overlay
-from dpyseg.files import atomically, find_images
-from dpyseg.fitting import FitWarning
+from dpyseg.discovering import SUPERPIXEL_COUNT, discover, result_folders
+from dpyseg.files import atomically, find_images, write_json, write_labels
+from dpyseg.fitting import Fit, FitWarning
 from dpyseg.guides import ThesisGuide
 from dpyseg.inference.options import Options, check_seed
 from dpyseg.inference.solution import solve
 from dpyseg.models import DPY, HPY, MultiImageDPY, SquaredExponential
 from dpyseg.preprocessing import ImageError, NormalizedCuts, Watershed, preprocess
-from dpyseg.segmenting import Segmentation, segment
+from dpyseg.segmenting import segment
+from dpyseg.storage import load
 
-SUPERPIXELS = {"watershed": Watershed(), "ncut": NormalizedCuts()}
+SUPERPIXELS = {"watershed": Watershed, "ncut": NormalizedCuts}
+
+#: From an image to its fit, the id of each superpixel, and its entries in the summary.
+Work = Callable[[Path], tuple[Fit, np.ndarray, dict[str, Any]]]
 
 
 def segment_files(
-    inputs: Sequence[Path], out: Path, detail: float, superpixels: str, seed: int
+    inputs: Sequence[Path],
+    out: Path,
+    detail: float,
+    superpixels: str,
+    pretrained: bool | str,
+    seed: int,
 ) -> int:
-    """Segment every image that can be read. Returns the exit status."""
-    model = DPY(detail=detail)
+    model, method = DPY(detail=detail), SUPERPIXELS[superpixels]()
     check_seed(seed)
-    folders = [out / "labels", out / "overlays"]
-    images = find_images(inputs, skip=[out, *folders])
-    for path in images.values():
-        if any(path.resolve().is_relative_to(folder.resolve()) for folder in folders):
-            raise ValueError(f"{path} lies where results are written: choose another --out")
-    for folder in folders:
-        folder.mkdir(parents=True, exist_ok=True)
+    settings = {
+        "detail": detail,
+        "superpixels": superpixels,
+        "pretrained": pretrained,
+        "seed": seed,
+    }
 
-    settings = {"detail": detail, "superpixels": superpixels, "seed": seed}
-    records: dict[str, dict[str, Any]] = {}
+    def work(path: Path) -> tuple[Fit, np.ndarray, dict[str, Any]]:
+        result = segment(path, model=model, superpixels=method, pretrained=pretrained, seed=seed)
+        found = {
+            "segments": result.count,
+            "elbo": round(result.fit.elbo, 1),
+            "converged": result.fit.converged,
+        }
+        return result.fit, result.assignments, found | settings
+
+    return _each_image(inputs, out, work, "Segmented")
+
+
+def label_files(model: Path, inputs: Sequence[Path], out: Path) -> int:
+    saved = load(model)
+    collection = saved.collection if isinstance(saved, Fit) else saved
+
+    def work(path: Path) -> tuple[Fit, np.ndarray, dict[str, Any]]:
+        fit = collection.fit(path)
+        categories = fit.class_probs()[0].argmax(1)
+        return (
+            replace(fit, notes=[]),
+            categories,
+            {"model": str(model), "categories": np.unique(categories).tolist()},
+        )
+
+    return _each_image(inputs, out, work, "Labelled")
+
+
+def _each_image(inputs: Sequence[Path], out: Path, work: Work, verb: str) -> int:
+    """Write the results of every image that can be read."""
+    images = find_images(inputs, out, result_folders(out))
+    summary = _earlier_summary(out / "summary.json")
+    (out / "labels").mkdir(parents=True, exist_ok=True)
+    failed = 0
     try:
         for name, path in tqdm(images.items(), unit="image"):
             started = time.perf_counter()
             try:
                 with warnings.catch_warnings(action="ignore", category=FitWarning):
-                    result = segment(
-                        path, model=model, superpixels=SUPERPIXELS[superpixels], seed=seed
-                    )
+                    fit, ids, entries = work(path)
             except ImageError as error:
-                tqdm.write(f"dpyseg: {error}", file=sys.stderr)
-                records[name] = {"input": str(path), "error": str(error)}
+                _say(str(error))
+                summary["images"][name] = {"input": str(path), "error": str(error)}
+                failed += 1
                 continue
-            for note in result.fit.notes:
-                tqdm.write(f"dpyseg: {path}: warning: {note}", file=sys.stderr)
-            record = {"input": str(path), **_write_result(result, out, name), **settings}
-            records[name] = record | {"seconds": round(time.perf_counter() - started, 3)}
+            for note in fit.notes:
+                _say(f"{path}: warning: {note}")
+            record = {"input": str(path), **_write_pictures(fit, ids, out, name), **entries}
+            summary["images"][name] = record | {
+                "notes": fit.notes,
+                "seconds": round(time.perf_counter() - started, 3),
+            }
     finally:
-        _update_summary(out / "summary.json", records)
-    failed = sum("error" in record for record in records.values())
-    print(f"Segmented {len(records) - failed} of {len(records)} images into {out}")
+        write_json(out / "summary.json", summary)
+    print(f"{verb} {len(images) - failed} of {len(images)} images into {out}")
     return 1 if failed else 0
 
 
-def _write_result(result: Segmentation, out: Path, name: str) -> dict[str, Any]:
-    scene = result.fit.data[0]
+def _say(message: str) -> None:
+    tqdm.write(f"dpyseg: {message}", file=sys.stderr)
+
+
+def _write_pictures(fit: Fit, ids: np.ndarray, out: Path, name: str) -> dict[str, str]:
+    scene = fit.data[0]
     assert scene.rgb is not None
     files = {"labels": f"labels/{name}.png", "overlay": f"overlays/{name}.jpg"}
-    with atomically(out / files["labels"]) as file:
-        Image.fromarray(result.labels.astype(np.uint16)).save(file, "PNG", compress_level=3)
+    write_labels(out / files["labels"], scene.paint(ids.astype(np.uint16)))
     with atomically(out / files["overlay"]) as file:
-        picture = overlay(scene.rgb, result.assignments[scene.graph.index])
-        Image.fromarray(picture).save(file, "JPEG", quality=90)
-    fit = result.fit
-    return files | {
-        "segments": result.count,
-        "elbo": round(fit.elbo, 1),
-        "converged": fit.converged,
-        "notes": fit.notes,
-    }
+        Image.fromarray(overlay(scene.rgb, ids[scene.graph.index])).save(file, "JPEG", quality=90)
+    return files
 
 
-def _update_summary(path: Path, records: dict[str, dict[str, Any]]) -> None:
+def _earlier_summary(path: Path) -> dict[str, Any]:
     """Earlier runs into the same folder keep their entries, as they keep their label images."""
     try:
-        earlier = dict(json.loads(path.read_bytes())["images"]) if path.exists() else {}
+        summary = json.loads(path.read_bytes()) if path.exists() else {"images": {}}
+        return summary | {"images": dict(summary["images"])}
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(
-            f"{path} is not a summary that dpyseg wrote, and was left as it is"
+            f"{path} was not written by dpyseg: move it, or choose another --out"
         ) from error
-    with atomically(path) as file:
-        file.write(json.dumps({"images": earlier | records}, indent=2).encode())
+
+
+def discover_files(
+    inputs: Sequence[Path],
+    out: Path,
+    model: str,
+    breadth: float | None,
+    superpixels: str,
+    pretrained: bool | str,
+    jobs: int | None,
+    scheduler: str | None,
+    seed: int,
+) -> int:
+    images = find_images(inputs, out, result_folders(out))
+    _earlier_summary(out / "summary.json")
+    if jobs is None:  # a process takes seconds to start, and half a gigabyte
+        jobs = min(os.cpu_count() or 1, 4) if len(images) >= 64 else 1
+    with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
+        result = discover(
+            images,
+            model=model,
+            breadth=breadth,
+            superpixels=SUPERPIXELS[superpixels](SUPERPIXEL_COUNT),
+            pretrained=pretrained,
+            out=out,
+            client=scheduler,
+            jobs=jobs,
+            progress=True,
+            seed=seed,
+        )
+    for warning in caught:
+        _say(str(warning.message))
+    print(
+        f"Found {len(result.shares)} categories in {len(result.items)} of {len(images)} images: "
+        f"open {out / 'report.html'}"
+    )
+    return 1 if result.errors else 0
 
 
 def compare_files(
     inputs: Sequence[Path],
-    names: Sequence[str],
+    models: Sequence[str],
     detail: float,
     superpixels: str,
+    pretrained: bool | str,
     seed: int,
     seeds: int,
     held_out: str | None,
-) -> Comparison:
+    as_json: bool,
+) -> int:
     variants: dict[str, Any] = {
         "dpy": (DPY(detail=detail), None),
         "hpy": (HPY(detail=detail), None),
@@ -112,10 +189,17 @@ def compare_files(
         "thesis-guide": (DPY(detail=detail, kernel=SquaredExponential()), ThesisGuide),
     }
     check_seed(seed)
-    data = preprocess(find_images(inputs).values(), superpixels=SUPERPIXELS[superpixels], seed=seed)
+    data = preprocess(
+        find_images(inputs).values(),
+        superpixels=SUPERPIXELS[superpixels](),
+        pretrained=pretrained,
+        seed=seed,
+    )
     check_request(data, seeds, held_out)
     fits = {
         name: solve(variants[name][0], data, Options(guide=variants[name][1], seed=seed))
-        for name in tqdm(names, unit="model")
+        for name in tqdm(models, unit="model")
     }
-    return compare(fits, seeds=seeds, held_out=held_out)
+    table = compare(fits, seeds=seeds, held_out=held_out)
+    print(json.dumps(table.records(), indent=2) if as_json else table)
+    return 0

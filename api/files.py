@@ -1,24 +1,32 @@
 """Finding the images that a command was given, and writing its results safely."""
 
-import os
+import json
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image
 
 # HEIC is listed although Pillow cannot read it alone, so that it is reported and not passed over.
 _FORMATS = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
 IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in _FORMATS.split())
 
 
-def find_images(inputs: Sequence[Path], skip: Sequence[Path] = ()) -> dict[str, Path]:
+def find_images(
+    inputs: Sequence[Path], out: Path | None = None, results: Sequence[Path] = ()
+) -> dict[str, Path]:
     """The images among files and folders, each under a name of its own for its results.
 
     The name is the path within the folder, without the suffix. Where two would clash, each
-    keeps its suffix and then takes a number. Folders in `skip` are not searched.
+    keeps its suffix and then takes a number. The output folder is not searched, and an image
+    inside one of its `results` folders is refused, since it could be overwritten.
     """
-    skipped = {folder.resolve() for folder in skip}
+    written = {folder.resolve() for folder in results}
+    skipped = written | {out.resolve()} if out else written
     found: dict[Path, tuple[Path, Path]] = {}
     for given in inputs:
         if given.is_dir():
@@ -28,6 +36,8 @@ def find_images(inputs: Sequence[Path], skip: Sequence[Path] = ()) -> dict[str, 
         else:
             files = [(given, Path(given.name))]
         for path, relative in files:
+            if not written.isdisjoint(path.resolve().parents):
+                raise ValueError(f"{path} lies where results are written: choose another --out")
             found.setdefault(path.parent.resolve() / path.name, (path, relative))
 
     # Names are compared without case, as on macOS and Windows.
@@ -63,10 +73,20 @@ def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
 def atomically(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.getpid()}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
             yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_labels(path: Path, labels: np.ndarray) -> None:
+    with atomically(path) as file:
+        Image.fromarray(labels.astype(np.uint16)).save(file, "PNG", compress_level=3)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomically(path) as file:
+        file.write(json.dumps(content, indent=2).encode())

@@ -1,8 +1,9 @@
 """`fit`, and the object that it returns."""
 
+import os
 import warnings
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyro
@@ -12,14 +13,19 @@ from torch import Tensor
 
 from dpyseg.guides import Guide
 from dpyseg.inference.draws import draw
+from dpyseg.inference.local import check_shareable, shared_of
 from dpyseg.inference.options import Init, Options, check_seed
 from dpyseg.inference.run import Callback
 from dpyseg.inference.solution import Solution, solve
+from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.randomness import seeded
 from dpyseg.models.reading import structure_of
 from dpyseg.models.settings import check_count
 from dpyseg.models.structure import Program
 from dpyseg.preprocessing import Data
+
+if TYPE_CHECKING:
+    from dpyseg.collection import Collection
 
 
 class FitWarning(UserWarning):
@@ -59,6 +65,25 @@ class Fit(Solution):
             draws = [draw(self.model, self.guide, self.data, structure) for _ in range(count)]
         latent = [name for name, site in structure.sites.items() if not site.observed]
         return {name: torch.stack([values[name] for values in draws]) for name in latent}
+
+    @cached_property
+    def collection(self) -> "Collection":
+        """The categories of a fit of `HPY` or `MultiImageDPY`, to label new images with."""
+        from dpyseg.collection import Collection
+
+        structure = check_shareable(self.model, self.data)
+        if self.data.vocabulary is None:
+            raise ValueError("these counts have no vocabulary with which to read a new image")
+        assert isinstance(self.model, HierarchicalModel)
+        return Collection(
+            self.model, self.data.vocabulary, shared_of(self.params, structure), self.options.seed
+        )
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the declaration, the data and the parameters to one file, for `dpyseg.load`."""
+        from dpyseg.storage import save_fit
+
+        save_fit(self, path)
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -25,13 +26,8 @@ def initial_params(structure: Structure, start: Start) -> dict[str, Tensor]:
     chosen = {}
     for number, image in enumerate(structure.images):
         device = image.labels.value.device
-        members = F.one_hot(
-            torch.as_tensor(start.labels[number], device=device).long(), image.size
-        ).float()
-        if image.layers:
-            params |= _layers(image, members)
-        elif image.sticks:
-            counts[image.sticks] = stick_counts(members.sum(0))
+        params |= region_params(image, start.labels[number])
+        members = _members(image, start.labels[number])
         if image.categories and start.categories:
             own = torch.as_tensor(start.categories[number], device=device).long()
             chosen[image.categories] = categories = F.one_hot(
@@ -54,6 +50,24 @@ def initial_params(structure: Structure, start: Start) -> dict[str, Tensor]:
         logits[: len(categories)] = 8 * categories
         params[f"{site.name}.logits"] = logits
     return params
+
+
+@torch.no_grad()
+def region_params(image: ImageStructure, labels: np.ndarray) -> dict[str, Tensor]:
+    """The parameters of one image's layers or sticks."""
+    members = _members(image, labels)
+    if image.layers:
+        return _layers(image, members)
+    if image.sticks:
+        sticks = prior_concentration(image.sticks) + stick_counts(members.sum(0))
+        return {f"{image.sticks.name}.concentration": sticks}
+    return {}
+
+
+def _members(image: ImageStructure, labels: np.ndarray) -> Tensor:
+    return F.one_hot(
+        torch.as_tensor(labels, device=image.labels.value.device).long(), image.size
+    ).float()
 
 
 def _layers(image: ImageStructure, members: Tensor) -> dict[str, Tensor]:

@@ -51,7 +51,23 @@ def pair(
     return (config_enumerate(model) if discrete else model), guide
 
 
-class FittedParams(Messenger):
+def at_params(
+    model: Program,
+    guide: Program,
+    stored: Mapping[str, Tensor],
+    constraints: Mapping[str, Constraint],
+) -> dict[str, Any]:
+    """A `model` and `guide` that start at the values from a param store, and those `params`."""
+    keep = _FittedParams(stored, constraints)
+    if not isinstance(guide, Guide):
+        return {"model": keep(model), "guide": keep(guide), "params": dict(stored)}
+    params = {name.removeprefix(guide.prefix): value for name, value in stored.items()}
+    if not all(name.startswith(guide.prefix) for name in stored):
+        model = keep(model)
+    return {"model": model, "guide": guide.starting_at(params, model), "params": params}
+
+
+class _FittedParams(Messenger):
     """Gives a program's parameters their fitted values, under names that no other fit shares."""
 
     def __init__(self, params: Mapping[str, Tensor], constraints: Mapping[str, Constraint]) -> None:

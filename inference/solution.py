@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyro
@@ -11,7 +10,7 @@ from torch import Tensor
 from dpyseg.guides import Guide
 from dpyseg.inference.elbo import objections
 from dpyseg.inference.options import Options
-from dpyseg.inference.pairing import FittedParams, pair
+from dpyseg.inference.pairing import at_params, pair
 from dpyseg.inference.routes import optimise
 from dpyseg.inference.run import Run
 from dpyseg.inference.summary import Summary, stock_elbo, summarise
@@ -53,31 +52,29 @@ def solve(model: Program, data: Data, options: Options) -> Solution:
             )
             return replace(solution, seconds=time.perf_counter() - started)
         run, runs = optimise(paired, guide, data, structure, options)
-        summary = summarise(run)
+        return solution_of(run, runs, model, repeatable, started)
+
+
+def solution_of(
+    run: Run, runs: list[Run], declared: Program, options: Options, started: float
+) -> Solution:
+    """Measure the winner of some runs, and carry its parameters out of its store."""
+    summary = summarise(run)
+    with run.scope():
+        structure = structure_of(run.model, run.data)
+        stored = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
     return Solution(
         **vars(summary),
-        **_fitted(run, structure),
-        data=data,
+        **at_params(run.model, run.guide, stored, run.store["constraints"]),
+        data=run.data,
         history=run.history,
         start_elbos=[each.level for each in runs],
         converged=run.converged,
         notes=_notes(run, summary, structure, options),
         seconds=time.perf_counter() - started,
-        declared=model,
-        options=repeatable,
+        declared=declared,
+        options=options,
     )
-
-
-def _fitted(run: Run, structure: Structure) -> dict[str, Any]:
-    """The run's parameters, and a model and guide that carry them out of its store."""
-    with run.scope():
-        stored = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
-    keep = FittedParams(stored, run.store["constraints"])
-    model = keep(run.model) if structure.learned else run.model
-    if not isinstance(run.guide, Guide):
-        return {"model": model, "guide": keep(run.guide), "params": stored}
-    params = {name.removeprefix(run.guide.prefix): value for name, value in stored.items()}
-    return {"model": model, "guide": run.guide.starting_at(params, model), "params": params}
 
 
 def _notes(run: Run, summary: Summary, structure: Structure, options: Options) -> list[str]:

@@ -55,7 +55,7 @@ def find_starts(
             f"init must be one of {STRATEGIES}, labels or parameters, not {strategy!r}"
         )
     options = [
-        _labellings(image, scene.graph, strategy, rng)
+        find_labellings(image, scene.graph, strategy, rng)
         for image, scene in zip(structure.images, data, strict=True)
     ]
     starts: list[Start] = []
@@ -67,9 +67,10 @@ def find_starts(
     return starts
 
 
-def _labellings(
+def find_labellings(
     image: ImageStructure, graph: Graph, strategy: str, rng: np.random.Generator
 ) -> list[np.ndarray]:
+    """One image's candidates: cuts along contours from fine to coarse, then clusterings."""
     if image.labels.observed:
         return [image.labels.value.cpu().numpy()]
     evidence = Evidence.of(image)

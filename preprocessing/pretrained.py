@@ -61,7 +61,7 @@ def load_transformer(name: str) -> Any:
         import transformers
     except ImportError as error:
         raise PretrainedUnavailable(
-            "pretrained words need transformers: in dpyseg's folder, run pip install '.[pretrained]'"
+            "pretrained words need transformers: in dpyseg's folder, pip install '.[pretrained]'"
         ) from error
     transformers.logging.disable_progress_bar()
     try:

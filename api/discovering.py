@@ -1,0 +1,174 @@
+"""`discover`: the categories that a collection of images shares."""
+
+import os
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dpyseg import tasks
+from dpyseg.collection import Collection
+from dpyseg.discovery import Discovery
+from dpyseg.files import find_images, write_json
+from dpyseg.fitting import FitWarning
+from dpyseg.inference.options import check_seed
+from dpyseg.inference.stochastic import Schedule
+from dpyseg.job import Job
+from dpyseg.models import HPY, Appearance, MultiImageDPY
+from dpyseg.models.hierarchical import HierarchicalModel
+from dpyseg.models.settings import check_count, check_positive
+from dpyseg.preprocessing import (
+    Colour,
+    Embedding,
+    Feature,
+    Pattern,
+    Superpixels,
+    Watershed,
+)
+from dpyseg.preprocessing.pretrained import pretrained_features
+from dpyseg.preprocessing.reading import ImageSource
+from dpyseg.workers import workers
+
+APPEARANCE = Appearance(concentration=0.3, adaptation=0.9, data_share=0.15)
+MODELS = {
+    "dpy": MultiImageDPY(appearance=APPEARANCE, truncation=16, detail=1.5),
+    "hpy": HPY(appearance=APPEARANCE, truncation=16, detail=1.5),
+}
+SUPERPIXEL_COUNT = 500
+WORDS = (8, 16, 32)
+FEATURES = (Colour(WORDS), Pattern(WORDS), Embedding(WORDS))
+
+Images = ImageSource | Iterable[ImageSource] | Mapping[str, ImageSource]
+
+
+def discover(
+    images: Images,
+    *,
+    model: str | HierarchicalModel = "dpy",
+    breadth: float | None = None,
+    superpixels: Superpixels = Watershed(SUPERPIXEL_COUNT),
+    features: Sequence[Feature] | None = None,
+    pretrained: bool | str = False,
+    out: str | os.PathLike | None = None,
+    batch_size: int = 32,
+    batches: int = 16,
+    client: Any = None,
+    jobs: int = 1,
+    progress: bool = False,
+    seed: int = 0,
+) -> Discovery:
+    """Find the categories that recur in a collection of images. Their number is inferred.
+
+    Parameters
+    ----------
+    images
+        Files, folders, arrays or PIL images, or a mapping from names to images.
+    model
+        ``"dpy"``, ``"hpy"``, or a declaration of `MultiImageDPY` or `HPY`.
+    breadth
+        From about 0.02, for many narrow categories, to 0.5, for a few broad ones. It is the
+        `data_share` of the model's `Appearance`, which is 0.15 for the two named models.
+    superpixels, features, pretrained
+        As for `preprocess`. The default features are colour, pattern and embedding.
+    out
+        A folder for label images, the report, the saved model, and the cache from which a run
+        that was killed resumes. Without it, a temporary folder holds the cache.
+    batch_size, batches
+        The images in a minibatch, and the number of global steps. Every image is labelled,
+        whether or not a minibatch held it.
+    client
+        A Dask `Client`, or its scheduler's address. Its workers must see the same files.
+    jobs
+        Without a client, the number of local processes. A script that asks for more than one
+        needs the usual ``if __name__ == "__main__":``.
+    progress
+        Whether to show progress bars.
+    seed
+        The same seed gives the same result, wherever the work runs.
+
+    Warns
+    -----
+    FitWarning
+        For each image that cannot be read, and if every category is in use.
+    """
+    if isinstance(model, str) and model not in MODELS:
+        raise ValueError(f"model must be one of {list(MODELS)} or a declaration, not {model!r}")
+    declared = MODELS[model] if isinstance(model, str) else model
+    if not isinstance(declared, HierarchicalModel):
+        raise ValueError(f"model must be HPY(...) or MultiImageDPY(...), not {model!r}")
+    if breadth is not None:
+        check_positive("breadth", breadth)
+        declared = replace(declared, appearance=replace(declared.appearance, data_share=breadth))
+    check_seed(seed)
+    for name, value in {"batch_size": batch_size, "batches": batches, "jobs": jobs}.items():
+        check_count(name, value, 10**6)
+    folder = None if out is None else Path(out).absolute()
+    named = _named(images, folder)
+    if features is None:
+        features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
+    features = (*features, *pretrained_features(pretrained))
+    with ExitStack() as cleanup, workers(client, min(jobs, len(named))) as mapper:
+        cache = (
+            folder / "cache"
+            if folder
+            else Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        )
+        cache.mkdir(parents=True, exist_ok=True)
+        job = Job(mapper, cache, seed, progress)
+        items = job.identify(named)
+        scenes = job.scenes(items, superpixels, features)
+        items = job.prepare(items, scenes)
+        state = job.train(items, scenes, declared, Schedule(len(items), batch_size, batches, seed))
+        collection = Collection(declared, scenes.vocabulary, state.shared, seed)
+        label = partial(tasks.label, scenes, collection, folder and folder / "labels")
+        result = Discovery(
+            collection,
+            items,
+            list(job.each("Labels", label, items)),
+            job.errors,
+            state.history,
+            scenes,
+        )
+        weakref.finalize(result, cleanup.pop_all().close)  # `labels` reads the cache
+    if folder:
+        result.write_report(folder / "report.html")
+        write_json(folder / "summary.json", result.summary())
+        result.save(folder / "model.npz")
+    for message in result.errors.values():
+        warnings.warn(message, FitWarning, stacklevel=2)
+    if len(result.shares) == declared.category_truncation > 1:
+        warnings.warn("ran out of categories: raise category_truncation", FitWarning, stacklevel=2)
+    return result
+
+
+def result_folders(out: Path) -> list[Path]:
+    return [out / name for name in ("labels", "overlays", "cache")]
+
+
+def _named(images: Images, out: Path | None) -> dict[str, ImageSource]:
+    """The images by name. Paths become absolute, because workers have their own directories."""
+    named: dict[str, Any]
+    if isinstance(images, Mapping):
+        named = dict(images)
+        for name in named:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise ValueError(f"the name {name!r} would lead out of the output folder")
+    else:
+        sources: list[Any] = [images] if isinstance(images, ImageSource) else list(images)
+        if all(isinstance(source, str | os.PathLike) for source in sources):
+            named = find_images(
+                [Path(source) for source in sources], out, result_folders(out) if out else []
+            )
+        else:
+            named = {str(number): source for number, source in enumerate(sources)}
+    if not named:
+        raise ValueError("discover needs at least one image")
+    return {
+        name: Path(s).absolute() if isinstance(s, str | os.PathLike) else s
+        for name, s in named.items()
+    }

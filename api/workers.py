@@ -1,0 +1,97 @@
+"""Where per-image tasks run: here, in local processes, or on a Dask cluster."""
+
+import multiprocessing
+import pickle
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+#: Applies a function to items, and yields the results in order.
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
+
+IN_FLIGHT = 1024  # tasks submitted at a time, which bounds the memory that their results take
+_LOCK = threading.RLock()
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Run with no other task in this process, on one thread.
+
+    Pyro's handlers and parameters and torch's seed are global, so two tasks at once would crash.
+    One thread makes the rounding, and so the result, the same in every process.
+    """
+    with _LOCK:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _run_alone(function: Callable[[Any], Any], item: Any) -> Any:
+    with alone():
+        return function(item)
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+@contextmanager
+def workers(client: Any = None, jobs: int = 1) -> Iterator[Mapper]:
+    """A mapper on a Dask client or scheduler address, or else on `jobs` local processes."""
+    if isinstance(client, str):
+        with _connect(client) as connected:
+            yield partial(_on_cluster, connected)
+    elif client is not None:
+        yield partial(_on_cluster, client)
+    elif jobs > 1:
+        pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+        try:
+            yield partial(_in_processes, pool)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    else:
+        yield lambda function, items: (_run_alone(function, item) for item in items)
+
+
+def _in_processes(
+    pool: ProcessPoolExecutor, function: Callable[[Any], Any], items: Sequence[Any]
+) -> Iterator[Any]:
+    # Left to multiprocessing, every tensor sent would hold a file descriptor open.
+    task = partial(_run_packed, pickle.dumps(function))
+    for first in range(0, len(items), IN_FLIGHT):
+        yield from map(pickle.loads, pool.map(task, items[first : first + IN_FLIGHT]))
+
+
+def _run_packed(function: bytes, item: Any) -> bytes:
+    return pickle.dumps(_run_alone(pickle.loads(function), item))
+
+
+def _on_cluster(client: Any, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+    # The function carries the shared factors. As a task it is sent once and, unlike scattered
+    # data, is made again if the worker that holds it is lost.
+    shared = client.submit(partial(_identity, function), pure=False)
+    for first in range(0, len(items), IN_FLIGHT):
+        chunk = items[first : first + IN_FLIGHT]
+        for future in client.map(_run_alone, [shared] * len(chunk), chunk, pure=False):
+            yield future.result()
+
+
+def _connect(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise ValueError(
+            "a scheduler needs Dask: in dpyseg's folder, run pip install '.[cluster]'"
+        ) from error
+    try:
+        return Client(address, timeout=10, set_as_default=False)
+    except OSError as error:
+        raise ValueError(f"no Dask scheduler answers at {address}") from error
