@@ -1,12 +1,14 @@
 """Thresholded Gaussian-process layers: the spatial prior on regions (thesis 6.1)."""
 
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import Normal
+from pyro.poutine.messenger import Messenger
 
 from dpyseg.models.base import Model, Values
 from dpyseg.models.basis import Basis
@@ -26,13 +28,24 @@ _BASES: WeakKeyDictionary[Graph, tuple[Kernel, Basis]] = WeakKeyDictionary()
 
 def basis_of(kernel: Kernel, graph: Graph) -> Basis:
     """The kernel's basis on a graph. The latest is remembered, unless it has learned settings."""
-    if graph in _BASES and _BASES[graph][0] is kernel:
-        return _BASES[graph][1]
+    if graph in _BASES:
+        known, basis = _BASES[graph]
+        # A user's kernel may hold settings that are not among the fields which `==` compares.
+        if known is kernel or (type(kernel).__module__ == Kernel.__module__ and known == kernel):
+            return basis
     with poutine.trace(param_only=True) as learned:
         basis = kernel.basis(graph)
     if not learned.trace.nodes:
         _BASES[graph] = kernel, basis
     return basis
+
+
+class _InitialValues(Messenger):
+    """Gives parameters their initial values, unseen by Pyro's store and by outer handlers."""
+
+    def _pyro_param(self, message: Any) -> None:
+        initial = message["args"][1]
+        message.update(value=initial() if callable(initial) else initial, done=True, stop=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +60,7 @@ class LayeredModel(Model):
     def __post_init__(self) -> None:
         super().__post_init__()
         try:
-            with pyro.get_param_store().scope(), poutine.block():
+            with _InitialValues():
                 self.kernel.basis(Graph.grid(6, 6))
         except (NotPositiveDefinite, NotImplementedError):
             raise

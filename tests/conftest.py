@@ -2,6 +2,8 @@ import pyro
 import pytest
 import skimage.data
 import torch
+from PIL import Image
+from planted import landscape
 
 import dpyseg
 
@@ -21,3 +23,12 @@ def photo():
 @pytest.fixture(scope="session")
 def photo_data(photo):
     return dpyseg.preprocess(photo, superpixels=dpyseg.preprocessing.Watershed(200))
+
+
+@pytest.fixture(scope="session")
+def album(tmp_path_factory):
+    """A folder of ten landscapes, `0.png` to `9.png`."""
+    folder = tmp_path_factory.mktemp("album")
+    for seed in range(10):
+        Image.fromarray(landscape(seed)[0]).save(folder / f"{seed}.png")
+    return folder

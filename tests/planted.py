@@ -36,3 +36,17 @@ def layered_picture(seed=0):
     palette = np.array([[130, 180, 240], [60, 130, 50], [200, 60, 50], [240, 210, 60]])
     noise = np.random.default_rng(seed).normal(0, 5, (*labels.shape, 3))
     return (palette[labels] + noise).clip(0, 255).astype(np.uint8), labels
+
+
+def landscape(seed):
+    """Two or three bands, of four materials, at a size of its own: pixels and their materials."""
+    rng = np.random.default_rng(seed)
+    row, column = np.mgrid[: rng.integers(60, 80), : rng.integers(70, 100)]
+    bands = 2 + seed % 2
+    depth = (row + 4 * np.sin(column / 12 + seed)) / len(row)
+    materials = np.roll(np.arange(4), seed + seed // 4)[
+        (depth * bands).astype(int).clip(0, bands - 1)
+    ]
+    palette = np.array([[130, 180, 240], [60, 130, 50], [200, 60, 50], [240, 210, 60]])
+    noise = rng.normal(0, 8, (*materials.shape, 3))
+    return (palette[materials] + noise).clip(0, 255).astype(np.uint8), materials

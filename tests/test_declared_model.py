@@ -99,7 +99,7 @@ def test_conditioning_on_other_counts_fits_those_counts():
 
 def test_a_constant_factor_shifts_the_elbo():
     def model(data):
-        MODEL(data)
+        DPY(**SETTINGS)(data)  # a model may be declared while it runs
         pyro.factor("toll", torch.tensor(-100.0))
 
     assert fall_back(model, "'toll'").elbo == pytest.approx(

@@ -1,0 +1,105 @@
+"""The bound on categories, its moves, and the minibatch step."""
+
+import numpy as np
+import pyro
+import pytest
+import torch
+from planted import halves, painted
+
+import dpyseg
+from dpyseg.analysis.metrics import adjusted_rand
+from dpyseg.inference import FastELBO
+from dpyseg.inference.categories import Mixture, Shared
+from dpyseg.inference.local import check_shareable, local_statistics, shared_of, shared_prior
+from dpyseg.inference.stochastic import Progress, Schedule
+from dpyseg.models import HPY, Appearance, Learned, PitmanYor
+from dpyseg.preprocessing import Data
+
+MODEL = HPY(
+    detail=None, truncation=4, category_truncation=6, appearance=Appearance(1.0, data_share=0.01)
+)
+DATA = painted(halves(4, 6), halves(5, 4) + 1, 2 * halves(3, 6))
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return dpyseg.fit(MODEL, DATA, tolerance=1e-8)
+
+
+def parts(fit):
+    structure = check_shareable(MODEL, DATA)
+    totals = sum(scene.counts["colour"].sum(0) for scene in DATA)
+    return shared_prior(MODEL, structure, totals), shared_of(fit.params, structure)
+
+
+def test_the_mixture_has_the_terms_of_the_full_elbo_that_categories_touch(fit):
+    prior, shared = parts(fit)
+    counts = [scene.counts["colour"] for scene in DATA]
+    regions = torch.cat(
+        [torch.from_numpy(r).T @ x for r, x in zip(fit.responsibilities, counts, strict=True)]
+    )
+    occupied = regions.sum(1) > 1e-4
+    bound = Mixture(prior, regions[occupied], int((~occupied).sum()), scale=1).given(shared).elbo
+    coefficients = sum(
+        float((x.sum(1) + 1).lgamma().sum() - (x + 1).lgamma().sum()) for x in counts
+    )
+    touched = sum(
+        fit.terms[name] for name in ("likelihood", "categories", "category sticks", "appearance")
+    )
+    assert bound + coefficients == pytest.approx(touched, abs=0.02)
+
+
+def test_local_and_shared_terms_add_up_to_the_full_elbo(fit):
+    prior, shared = parts(fit)
+    local = -FastELBO(local=True).loss(fit.model, fit.guide, DATA)
+    assert local - shared.divergence(prior) == pytest.approx(fit.elbo, abs=1e-3)
+
+
+def test_a_minibatch_of_every_image_reaches_the_batch_optimum(fit):
+    prior, optimum = parts(fit)
+    pyro.clear_param_store()
+    schedule = Schedule(images=3, batch_size=3, batches=99, seed=0)
+    state = Progress(prior, optimum.towards(prior, 0.8), {})
+    for number in range(4):
+        batch = [
+            local_statistics(MODEL, state.shared, Data([DATA[j]]), 0)
+            for j in schedule.batch(number)[1]
+        ]
+        state = state.advanced(batch, MODEL.truncation, schedule)
+    torch.testing.assert_close(state.shared.words, optimum.words, atol=1.0, rtol=0.01)
+    assert state.history[-1] == pytest.approx(fit.elbo, abs=1.5)
+    assert state.history[-1] > state.history[0] + 5
+    assert not list(pyro.get_param_store())
+
+
+def test_an_epoch_visits_each_image_once_and_steps_shrink():
+    schedule = Schedule(images=1000, batch_size=32, batches=64, seed=0)
+    first, second = (
+        [i for n in batches for i in schedule.batch(n)[1]] for batches in (range(32), range(32, 64))
+    )
+    assert sorted(first) == sorted(second) == list(range(1000))
+    assert first != second
+    assert schedule.step_size(0) > schedule.step_size(20) > 0
+
+
+@pytest.mark.parametrize("start", [1, 3, 12])
+def test_moves_find_the_number_of_categories_from_too_few_or_too_many(start):
+    rng = np.random.default_rng(start)
+    truth = rng.integers(5, size=200)
+    regions = torch.from_numpy(rng.multinomial(60, 0.7 * np.eye(10)[truth] + 0.03)).float()
+    sticks = torch.tensor([[1.0, 1.0]] * 11).double()
+    # Under this prior a category with no counts attracts nothing, so only a move can open one.
+    mixture = Mixture(
+        Shared(torch.full((12, 10), 0.02).double(), sticks, (10,)), regions, empty=0, scale=1
+    )
+    wrong = truth % start if start < 5 else truth + 5 * (np.arange(200) % 2)
+    before = mixture.settle(torch.eye(12)[wrong], 1)
+    assert len(before.probs.argmax(1).unique()) != 5
+    after = mixture.search(before, rng)
+    assert adjusted_rand(after.probs.argmax(1).numpy(), truth) == 1
+    assert after.elbo > before.elbo
+
+
+def test_models_that_tie_images_further_are_refused():
+    with pytest.raises(ValueError, match="Learned"):
+        check_shareable(HPY(sticks=PitmanYor(Learned(0.3))), DATA)

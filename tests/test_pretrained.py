@@ -1,0 +1,56 @@
+"""Pretrained words, with a tiny untrained transformer in a folder."""
+
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from planted import layered_picture
+
+import dpyseg
+from dpyseg.cli import main
+from dpyseg.preprocessing import Picture, Pretrained
+
+
+@pytest.fixture(scope="module", params=["Dinov2", "ViT"])
+def folder(request, tmp_path_factory):
+    import transformers
+
+    size = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "patch_size": 4,
+        "image_size": 32,
+    }
+    config = getattr(transformers, f"{request.param}Config")(**size)
+    folder = tmp_path_factory.mktemp("transformer")
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def test_patch_features_line_up_with_the_picture(folder):
+    pixels = np.zeros((60, 180, 3), np.uint8)
+    pixels[:, 120:] = 255, 40, 0
+    grid = Pretrained(model=folder).describe(Picture.read(pixels))
+    jumps = np.linalg.norm(np.diff(grid, axis=1), axis=-1).mean(0)
+    assert grid.shape == (20, 64, 16)
+    assert jumps.argmax() / 64 == pytest.approx(2 / 3, abs=0.04)
+
+
+def test_they_add_a_histogram_that_the_model_observes(folder):
+    fit = dpyseg.segment(layered_picture()[0], pretrained=folder).fit
+    assert fit.data[0].counts["pretrained"].shape[1] == 12 + 24 + 48
+    assert "pretrained_appearance.concentration" in fit.params
+
+
+@pytest.mark.parametrize("command", ["segment", "discover"])
+def test_one_line_says_what_is_missing(command, tmp_path, monkeypatch, capsys):
+    Image.fromarray(layered_picture()[0]).save(tmp_path / "a.png")
+    (tmp_path / "empty").mkdir()
+    arguments = [command, str(tmp_path / "a.png"), "--out", str(tmp_path / "out")]
+    assert main([*arguments, "--pretrained-model", str(tmp_path / "empty")]) == 1
+    assert "cannot load the model" in capsys.readouterr().err.splitlines()[-1]
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main([*arguments, "--pretrained"]) == 1
+    assert "pip install '.[pretrained]'" in capsys.readouterr().err.splitlines()[-1]
