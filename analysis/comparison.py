@@ -113,6 +113,8 @@ def compare(
     ValueError
         If the ELBOs are of different counts or weights. The message names the difference.
     """
+    if not isinstance(fits, Mapping):
+        raise TypeError('compare takes fits by name, as in {"dpy": fit, "hpy": other}')
     groups = {
         name: [each] if isinstance(each, Solution) else list(each) for name, each in fits.items()
     }

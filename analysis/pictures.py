@@ -14,6 +14,8 @@ def colours(labels: np.ndarray) -> np.ndarray:
 
 def overlay(rgb: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """(H, W, 3) uint8: the image tinted by segment, with white borders."""
-    tinted = (0.55 * rgb + 0.45 * colours(labels)).astype(np.uint8)
+    tinted = (0.2 * rgb + 0.35 * rgb.mean(-1, keepdims=True) + 0.45 * colours(labels)).astype(
+        np.uint8
+    )
     tinted[find_boundaries(labels)] = 255
     return tinted

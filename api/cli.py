@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--breadth",
         type=float,
-        help="from about 0.02 (many narrow categories) to 0.5 (few broad ones); default 0.15",
+        help="from about 0.02 (many narrow categories) to 0.5 (few broad ones); default 0.2",
     )
     add("--jobs", type=int, help="local processes; default up to 4, for 64 images or more")
     add("--scheduler", metavar="ADDRESS", help="a Dask scheduler whose workers see the same files")

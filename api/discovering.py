@@ -32,9 +32,10 @@ from dpyseg.preprocessing import (
 )
 from dpyseg.preprocessing.pretrained import pretrained_features
 from dpyseg.preprocessing.reading import ImageSource
+from dpyseg.preprocessing.vocabulary import check_methods
 from dpyseg.workers import workers
 
-APPEARANCE = Appearance(concentration=0.3, adaptation=0.9, data_share=0.15)
+APPEARANCE = Appearance(concentration=0.3, adaptation=0.9, data_share=0.2)
 MODELS = {
     "dpy": MultiImageDPY(appearance=APPEARANCE, truncation=16, detail=1.5),
     "hpy": HPY(appearance=APPEARANCE, truncation=16, detail=1.5),
@@ -72,9 +73,10 @@ def discover(
         ``"dpy"``, ``"hpy"``, or a declaration of `MultiImageDPY` or `HPY`.
     breadth
         From about 0.02, for many narrow categories, to 0.5, for a few broad ones. It is the
-        `data_share` of the model's `Appearance`, which is 0.15 for the two named models.
+        `data_share` of the model's `Appearance`, which is 0.2 for the two named models.
     superpixels, features, pretrained
-        As for `preprocess`. The default features are colour, pattern and embedding.
+        As for `preprocess`. The default features are colour, pattern and embedding, or with
+        `pretrained` its words alone.
     out
         A folder for label images, the report, the saved model, and the cache from which a run
         that was killed resumes. Without it, a temporary folder holds the cache.
@@ -105,11 +107,14 @@ def discover(
         check_positive("breadth", breadth)
         declared = replace(declared, appearance=replace(declared.appearance, data_share=breadth))
     check_seed(seed)
+    check_methods(superpixels, features)
     for name, value in {"batch_size": batch_size, "batches": batches, "jobs": jobs}.items():
         check_count(name, value, 10**6)
     folder = None if out is None else Path(out).absolute()
     named = _named(images, folder)
-    if features is None:
+    if features is None and pretrained:
+        features = ()  # beside pretrained words, the others only blur the categories
+    elif features is None:
         features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
     features = (*features, *pretrained_features(pretrained))
     with ExitStack() as cleanup, workers(client, min(jobs, len(named))) as mapper:

@@ -44,6 +44,8 @@ class Discovery:
 
     def labels(self, image: int | str) -> np.ndarray:
         """(H, W): the category of each pixel of an image, given by number or by name."""
+        if isinstance(image, str) and image not in self.names:
+            raise KeyError(f"no image is called {image!r}; the first is {self.names[0]!r}")
         number = self.names.index(image) if isinstance(image, str) else image
         return self.scenes(self.items[number])[0].paint(self.labelled[number].categories)
 

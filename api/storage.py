@@ -83,6 +83,8 @@ def load(
     """
     with read_archive(path) as (header, arrays):
         declared = given_or_saved("model", model, header["model"])
+        if header["model"] not in (None, to_json(declared)):
+            raise FormatError(f"{path} was saved with another model: leave out model=")
         if header["kind"] == "collection":
             words, sticks = torch.from_numpy(arrays["words"]), torch.from_numpy(arrays["sticks"])
             if len(words) != declared.category_truncation:

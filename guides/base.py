@@ -94,6 +94,7 @@ class Guide(ABC):
     def __init__(self, model: Program) -> None:
         self.model = model
         self.prefix = unique_prefix()
+        self._reading: tuple[Data, Structure] | None = None
         self.initial: Mapping[str, Tensor] = {}
 
     def __repr__(self) -> str:
@@ -103,6 +104,7 @@ class Guide(ABC):
         """A separate guide of the same family, whose parameters start at these values."""
         guide = copy.copy(self)
         guide.prefix, guide.initial, guide.model = unique_prefix(), params, model or self.model
+        guide._reading = self._reading if guide.model is self.model else None
         return guide
 
     @classmethod
@@ -113,12 +115,16 @@ class Guide(ABC):
         )
 
     def structure(self, data: Data) -> Structure:
+        """The model's structure. Reading it once cannot make a guide wrong, only less apt."""
+        if self._reading and self._reading[0] is data:
+            return self._reading[1]
         structure = structure_of(self.model, data)
         if not self.suits(structure):
             raise ValueError(
                 f"{type(self).__name__} does not suit this model: it needs histograms observed "
                 f"through labels that follow {self.label_prior.__name__}"
             )
+        self._reading = None if structure.learned else (data, structure)
         return structure
 
     def __call__(self, data: Data) -> None:

@@ -86,7 +86,7 @@ class FastELBO(ELBO):
         return -self.evaluate(structure_of(model, data), guide).elbo
 
     def loss_and_grads(self, model: Program, guide: Guide, data: Data) -> float:
-        structure = structure_of(model, data)
+        structure = guide.structure(data) if self.approximate else structure_of(model, data)
         with torch.set_grad_enabled(self.optim is None or structure.learned):
             evaluation = self.evaluate(structure, guide)
             loss = -evaluation.elbo

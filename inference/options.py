@@ -38,6 +38,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
+        if isinstance(self.loss, type):
+            raise TypeError(f"pass a loss, such as {self.loss.__name__}(), and not its class")
         check_positive("tolerance", self.tolerance)
         if self.steps is not None:
             check_count("steps", self.steps, 10**9)

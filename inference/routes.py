@@ -9,7 +9,7 @@ from pyro.optim import ClippedAdam, PyroOptim
 from torch import Tensor
 
 from dpyseg.guides import Guide
-from dpyseg.inference.elbo import FastELBO, has_fast_bound
+from dpyseg.inference.elbo import FastELBO, has_fast_bound, objections
 from dpyseg.inference.initial import initial_params
 from dpyseg.inference.natural_gradient import NaturalGradient
 from dpyseg.inference.options import Options
@@ -34,6 +34,10 @@ def optimise(
         run = Run(model, guide, data, optim, loss, options.tolerance, options.callback)
         run.store = store or run.store
         run.advance(options.steps or STOCK_STEPS)
+        if run.converged and not (
+            objections(structure, guide) or isinstance(optim, NaturalGradient)
+        ):
+            run.converged = _near_optimum(run)
         return run, [run]
 
     if not isinstance(guide, Guide):
@@ -63,6 +67,18 @@ def optimise(
         return single(nearest.guide, nearest.store)
     search = Search(model, data, options.steps or FAST_STEPS, options.tolerance, options.callback)
     return search.best(starts, simplify), search.runs
+
+
+def _near_optimum(run: Run) -> bool:
+    """Whether a few natural-gradient steps on a copy gain little. Short steps also look level."""
+    optim = NaturalGradient(learning_rate=0)
+    trial = Run(run.model, run.guide, run.data, optim, FastELBO(optim), tolerance=-np.inf)
+    params = {
+        name: value.detach().clone().requires_grad_() for name, value in run.store["params"].items()
+    }
+    trial.store = {"params": params, "constraints": dict(run.store["constraints"])}
+    trial.advance(10)
+    return trial.level - trial.history[0] < 2 + 20 * run.tolerance
 
 
 def _initial_params(

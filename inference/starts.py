@@ -72,7 +72,11 @@ def find_labellings(
 ) -> list[np.ndarray]:
     """One image's candidates: cuts along contours from fine to coarse, then clusterings."""
     if image.labels.observed:
-        return [image.labels.value.cpu().numpy()]
+        if not image.labels.prior.support.check(image.labels.value).all():
+            raise ValueError(
+                f"{image.labels.name!r} must be whole numbers from 0 to {image.size - 1}"
+            )
+        return [image.labels.value.long().cpu().numpy()]
     evidence = Evidence.of(image)
     if strategy == "kmeans":
         return [by_area(evidence.kmeans(image.size, rng), graph.areas)]

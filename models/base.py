@@ -18,6 +18,16 @@ from dpyseg.models.sticks import PitmanYor
 from dpyseg.preprocessing.data import Data, Scene
 
 MAX_TRUNCATION = 256
+RESERVED = {
+    "categories",
+    "depths",
+    "labels",
+    "layers",
+    "regions",
+    "superpixels",
+    "thresholds",
+    "weights",
+}
 
 #: What a model returns: its latent values and its plates of superpixels, by name.
 Values = dict[str, Any]
@@ -103,6 +113,8 @@ class Model(ABC):
         for name in self.histograms or ():
             if name not in available:
                 raise ValueError(f"the data has no histogram {name!r}, only {available}")
+        for name in RESERVED.intersection(self.histograms or available):
+            raise ValueError(f"a histogram cannot be called {name!r}, which names a site or plate")
         return self.histograms or available
 
     def sample_appearance(

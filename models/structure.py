@@ -108,6 +108,8 @@ def trace_sites(model: Program, data: Data, seed: int) -> tuple[dict[str, Site],
 
 
 def _site(node: dict[str, Any]) -> Site:
+    if not isinstance(node["value"], Tensor):
+        raise TypeError(f"the value of {node['name']!r} must be a torch tensor")
     plates = tuple(frame for frame in node["cond_indep_stack"] if frame.vectorized)
     scale = torch.as_tensor(node["scale"] * (1 if node["mask"] is None else node["mask"])).double()
     reweighted = bool((scale != 1).any())

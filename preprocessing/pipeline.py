@@ -14,6 +14,7 @@ from dpyseg.preprocessing.vocabulary import (
     EXAMPLE_IMAGES,
     Descriptors,
     Vocabulary,
+    check_methods,
     describe,
     sample_descriptors,
 )
@@ -45,6 +46,7 @@ def preprocess(
     seed
         Seeds the k-means that finds the words.
     """
+    check_methods(superpixels, features)
     sources = [images] if isinstance(images, ImageSource) else images
     pictures = [Picture.read(source) for source in sources]
     if not pictures:

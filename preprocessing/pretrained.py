@@ -25,7 +25,7 @@ class PretrainedUnavailable(ValueError):
 class Pretrained(Feature):
     """The patch features of a transformer, named as on Hugging Face or by its folder."""
 
-    words: int | tuple[int, ...] = (12, 24, 48)
+    words: int | tuple[int, ...] = (8, 12, 16, 24, 32, 48)
     model: str = DEFAULT_MODEL
 
     def describe(self, picture: Picture) -> np.ndarray:

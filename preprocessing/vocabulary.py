@@ -19,6 +19,15 @@ SAMPLES_PER_WORD = (64, 512)  # descriptors from a lone image, and from all imag
 Descriptors = dict[str, np.ndarray]
 
 
+def check_methods(superpixels: object, features: Sequence[object] | None) -> None:
+    if not isinstance(superpixels, Superpixels):
+        raise TypeError(
+            f"superpixels must be such as Watershed() or NormalizedCuts(), not {superpixels!r}"
+        )
+    if not all(isinstance(feature, Feature) for feature in features or ()):
+        raise TypeError(f"features must be such as [Colour(), Texture()], not {features!r}")
+
+
 def describe(features: Sequence[Feature], picture: Picture) -> Descriptors:
     """Each feature's (rows, columns, D) grid."""
     grids = {f.name: np.atleast_3d(np.asarray(f.describe(picture), np.float32)) for f in features}
@@ -58,12 +67,15 @@ class Vocabulary:
         samples: Sequence[Descriptors],
         rng: np.random.Generator,
     ) -> "Vocabulary":
+        # Categories hang on their words far more than one image's segments do.
+        steps = 10 if len(samples) == 1 else 25
         centres = {}
         for feature in features:
             points = np.concatenate([sample[feature.name] for sample in samples])
             # Too few distinct points leave repeated centres, which are never the first nearest.
             levels = [
-                np.resize(kmeans(points, n, rng), (n, points.shape[1])) for n in feature.sizes
+                np.resize(kmeans(points, n, rng, steps), (n, points.shape[1]))
+                for n in feature.sizes
             ]
             centres[feature.name] = np.concatenate(levels)
         return cls(superpixels, tuple(features), centres)

@@ -25,6 +25,11 @@ def test_a_fit_that_is_cut_short_says_so():
     assert len(fit.history) == 3
 
 
+def test_adam_that_only_crawls_has_not_converged():
+    with pytest.warns(dpyseg.FitWarning, match="did not converge"):
+        dpyseg.fit(MODEL, DATA, optim=pyro.optim.Adam({"lr": 1e-5}), steps=60)
+
+
 def test_a_fit_stops_when_it_has_converged():
     fit = dpyseg.fit(MODEL, DATA, steps=10_000)
     assert fit.converged

@@ -40,7 +40,7 @@ def test_patch_features_line_up_with_the_picture(folder):
 
 def test_they_add_a_histogram_that_the_model_observes(folder):
     fit = dpyseg.segment(layered_picture()[0], pretrained=folder).fit
-    assert fit.data[0].counts["pretrained"].shape[1] == 12 + 24 + 48
+    assert fit.data[0].counts["pretrained"].shape[1] == sum(Pretrained().sizes)
     assert "pretrained_appearance.concentration" in fit.params
 
 

@@ -110,6 +110,11 @@ def rewrite(path, change):
     np.savez(path, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
 
 
+def test_another_model_cannot_take_over_a_saved_fit(path):
+    with pytest.raises(dpyseg.FormatError, match="another model"):
+        dpyseg.load(path, model=HPY(detail=0.1, truncation=3))
+
+
 def test_a_newer_format_is_named(path):
     rewrite(path, lambda header, arrays: header.update(version=2))
     with pytest.raises(dpyseg.FormatError, match="format version 2.*upgrade"):
