@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint
+.PHONY: demo test lint notebooks
 
 demo: $(READY)  ## Segment a photograph into demo/
 	mkdir -p demo
@@ -11,7 +11,11 @@ demo: $(READY)  ## Segment a photograph into demo/
 	@echo "Open demo/overlays/coffee.jpg"
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto
+	OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/python -m pytest -n auto
+
+notebooks: $(READY)
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[notebooks]"
+	$(BIN)/jupyter lab notebooks
 
 # mypy needs the folders under the names that they install as.
 lint: $(READY)

@@ -7,16 +7,15 @@ from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
-import pyro
 from pyro import poutine
 from torch import Tensor
 
 from dpyseg.analysis.held_out import held_out_score
+from dpyseg.analysis.predictive import structure_behind
+from dpyseg.analysis.tables import html_table
 from dpyseg.inference.solution import Solution, solve
 from dpyseg.models.distributions import WordCounts
-from dpyseg.models.reading import structure_of
 from dpyseg.models.settings import check_count
-from dpyseg.models.structure import Structure
 from dpyseg.preprocessing.data import Data
 
 
@@ -54,22 +53,29 @@ class Comparison:
         """Plain dictionaries, for JSON or `pandas.DataFrame`."""
         return [asdict(row) for row in self.rows]
 
-    def __repr__(self) -> str:
+    def _table(self) -> tuple[list[str], list[list[str]], list[str]]:
         terms = list(dict.fromkeys(name for row in self.rows for name in row.terms))
         cells = [_cells(row, terms) for row in self.rows]
-        lines = [list(cells[0]), *(list(row.values()) for row in cells)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        text = [
-            "  ".join(f"{cell:{'<' if n < 3 else '>'}{widths[n]}}" for n, cell in enumerate(line))
-            for line in lines
-        ]
+        notes = []
         if any(row.conditional for row in self.rows):
-            text.append(
-                "* conditional on the image's contours, which the unmarked priors have not seen"
+            notes.append(
+                "* conditional on the image's contours, which unmarked priors have not seen"
             )
         if not all(row.converged for row in self.rows):
-            text.append("! did not converge")
-        return "\n".join(text)
+            notes.append("! did not converge")
+        return list(cells[0]), [list(row.values()) for row in cells], notes
+
+    def __repr__(self) -> str:
+        header, rows, notes = self._table()
+        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+        lines = [
+            "  ".join(f"{cell:{'<' if n < 3 else '>'}{widths[n]}}" for n, cell in enumerate(line))
+            for line in (header, *rows)
+        ]
+        return "\n".join(lines + notes)
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._table())
 
 
 def _cells(row: Row, terms: list[str]) -> dict[str, str]:
@@ -147,11 +153,6 @@ def check_request(data: Data, seeds: int, held_out: str | None) -> None:
         raise ValueError(f"the data has no histogram {held_out!r}, only {list(data[0].counts)}")
 
 
-def _structure(fit: Solution) -> Structure:
-    with pyro.get_param_store().scope():
-        return structure_of(fit.model, fit.data)
-
-
 def _scored(fit: Solution, held_out: str | None) -> dict[str, tuple[Tensor, float]]:
     """What a score is a probability of: counts and their weight, by histogram and image."""
     if held_out:
@@ -163,7 +164,7 @@ def _scored(fit: Solution, held_out: str | None) -> dict[str, tuple[Tensor, floa
         for n, s in enumerate(fit.data)
         for name, x in s.counts.items()
     }
-    observed = [site for site in _structure(fit).sites.values() if site.observed]
+    observed = [site for site in structure_behind(fit).sites.values() if site.observed]
     return {
         names.get(id(site.value), repr(site.name)): (
             site.value,
@@ -211,7 +212,7 @@ def _row(name: str, group: list[Solution]) -> Row:
         segments=fmean(segments) if segments else None,
         seconds=fmean(fit.seconds for fit in group),
         conditional=any(
-            image.basis and image.basis.uses_contours for image in _structure(first).images
+            image.basis and image.basis.uses_contours for image in structure_behind(first).images
         ),
         converged=all(fit.converged for fit in group),
     )

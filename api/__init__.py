@@ -40,7 +40,7 @@ _HOMES = {
     "segment": "segmenting",
 }
 __all__ = list(_HOMES)
-_SUBPACKAGES = ("analysis", "guides", "inference", "models", "preprocessing")
+_SUBPACKAGES = ("analysis", "guides", "inference", "models", "plots", "preprocessing")
 
 
 def __getattr__(name: str) -> Any:

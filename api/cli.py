@@ -42,6 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_images(segment, out="labels/, overlays/ and summary.json")
     _add_preprocessing(segment)
     _add_detail(segment)
+    segment.add_argument(
+        "--uncertainty", action="store_true", help="also write boundaries/ and uncertainty/"
+    )
 
     discover = command("discover", "find the categories that photographs share")
     _add_images(discover, out="labels/, report.html, summary.json, model.npz and cache/")

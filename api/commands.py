@@ -29,8 +29,9 @@ from dpyseg.storage import load
 
 SUPERPIXELS = {"watershed": Watershed, "ncut": NormalizedCuts}
 
-#: From an image to its fit, the id of each superpixel, and its entries in the summary.
-Work = Callable[[Path], tuple[Fit, np.ndarray, dict[str, Any]]]
+#: An image's fit, the id of each superpixel, and its entries in the summary.
+Outcome = tuple[Fit, np.ndarray, dict[str, Any]]
+Work = Callable[[Path, str], Outcome]
 
 
 def segment_files(
@@ -40,6 +41,7 @@ def segment_files(
     superpixels: str,
     pretrained: bool | str,
     seed: int,
+    uncertainty: bool,
 ) -> int:
     model, method = DPY(detail=detail), SUPERPIXELS[superpixels]()
     check_seed(seed)
@@ -50,13 +52,20 @@ def segment_files(
         "seed": seed,
     }
 
-    def work(path: Path) -> tuple[Fit, np.ndarray, dict[str, Any]]:
+    def work(path: Path, name: str) -> Outcome:
         result = segment(path, model=model, superpixels=method, pretrained=pretrained, seed=seed)
         found = {
             "segments": result.count,
             "elbo": round(result.fit.elbo, 1),
             "converged": result.fit.converged,
         }
+        if uncertainty:
+            for folder, values in (
+                ("boundaries", result.boundary_probability),
+                ("uncertainty", result.uncertainty),
+            ):
+                with atomically(out / folder / f"{name}.png") as file:
+                    Image.fromarray(np.rint(255 * values).astype(np.uint8)).save(file, "PNG")
         return result.fit, result.assignments, found | settings
 
     return _each_image(inputs, out, work, "Segmented")
@@ -66,7 +75,7 @@ def label_files(model: Path, inputs: Sequence[Path], out: Path) -> int:
     saved = load(model)
     collection = saved.collection if isinstance(saved, Fit) else saved
 
-    def work(path: Path) -> tuple[Fit, np.ndarray, dict[str, Any]]:
+    def work(path: Path, name: str) -> Outcome:
         fit = collection.fit(path)
         categories = fit.class_probs()[0].argmax(1)
         return (
@@ -89,7 +98,7 @@ def _each_image(inputs: Sequence[Path], out: Path, work: Work, verb: str) -> int
             started = time.perf_counter()
             try:
                 with warnings.catch_warnings(action="ignore", category=FitWarning):
-                    fit, ids, entries = work(path)
+                    fit, ids, entries = work(path, name)
             except ImageError as error:
                 _say(str(error))
                 summary["images"][name] = {"input": str(path), "error": str(error)}

@@ -152,7 +152,7 @@ def discover(
 
 
 def result_folders(out: Path) -> list[Path]:
-    return [out / name for name in ("labels", "overlays", "cache")]
+    return [out / name for name in ("labels", "overlays", "boundaries", "uncertainty", "cache")]
 
 
 def _named(images: Images, out: Path | None) -> dict[str, ImageSource]:

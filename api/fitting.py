@@ -11,12 +11,14 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
+from dpyseg.analysis.diagnosis import Diagnosis, diagnose
+from dpyseg.analysis.tables import html_table
 from dpyseg.guides import Guide
 from dpyseg.inference.draws import draw
 from dpyseg.inference.local import check_shareable, shared_of
 from dpyseg.inference.options import Init, Options, check_seed
 from dpyseg.inference.run import Callback
-from dpyseg.inference.solution import Solution, solve
+from dpyseg.inference.solution import Solution, restarts, solve
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.randomness import seeded
 from dpyseg.models.reading import structure_of
@@ -78,6 +80,38 @@ class Fit(Solution):
         return Collection(
             self.model, self.data.vocabulary, shared_of(self.params, structure), self.options.seed
         )
+
+    @cached_property
+    def restarts(self) -> list["Fit"]:
+        """This fit, then each of its other starts, run on until it converges."""
+        return [self, *(Fit(**vars(other)) for other in restarts(self)[1:])]
+
+    def to_arviz(self, draws: int = 100, seed: int = 0) -> Any:
+        """The posterior, prior, predictions, pointwise log likelihood and data, for ArviZ.
+
+        Each of `restarts` is a chain of `draws` draws from its guide, with its labels matched to
+        this fit's. Returns an `InferenceData` in ArviZ 0.x, and a `DataTree` in 1.x.
+        """
+        from dpyseg.analysis.export import to_arviz
+
+        check_count("draws", draws, 10**5)
+        return to_arviz(self.restarts, draws, seed)
+
+    def diagnose(self, seed: int = 0) -> Diagnosis:
+        """Check the fit, and say in plain sentences what to try next."""
+        return diagnose(self.restarts, seed)
+
+    def _repr_html_(self) -> str:
+        rows = [
+            ["ELBO", f"{self.elbo:.1f} ± {self.elbo_error:.1f}"],
+            *([name, f"{value:.1f}"] for name, value in self.terms.items()),
+        ]
+        rows += [
+            ["steps", str(len(self.history))],
+            ["converged", "yes" if self.converged else "no"],
+            ["seconds", f"{self.seconds:.2f}"],
+        ]
+        return html_table(["Fit", ""], rows, self.notes)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the declaration, the data and the parameters to one file, for `dpyseg.load`."""

@@ -53,9 +53,12 @@ def save_fit(fit: Fit, path: str | os.PathLike) -> None:
         "guide": next((name for name, known in _GUIDES.items() if known is family), None),
         "images": len(fit.data),
         "options": options,
+        "starts": [history for _, history in fit.other_starts],
         "record": {name: getattr(fit, name) for name in _RECORD},
     }
     arrays |= nested("params", fit.params)
+    for number, (params, _) in enumerate(fit.other_starts):
+        arrays |= nested(f"starts/{number}", params)
     for number, scene in enumerate(fit.data):
         arrays |= nested(f"scenes/{number}", scene_arrays(scene))
     for name in _PER_IMAGE:
@@ -101,6 +104,10 @@ def load(
             Options(guide=guide, **header["options"]),
         )
         record = {name: header["record"][name] for name in _RECORD}
+        record["other_starts"] = [
+            (tensors(under(f"starts/{n}", arrays)), history)
+            for n, history in enumerate(header["starts"])
+        ]
         record |= {name: list(under(name, arrays).values()) for name in _PER_IMAGE}
     return Fit(
         **record,

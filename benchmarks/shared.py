@@ -1,12 +1,16 @@
 """What the benchmarks have in common."""
 
 import argparse
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from skimage import graph, segmentation
 
 
@@ -35,6 +39,20 @@ def skimage_normalized_cuts(rgb: np.ndarray) -> np.ndarray:
 def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
     started = time.perf_counter()
     return function(*arguments, **options), time.perf_counter() - started
+
+
+def run_command(*arguments: str | Path) -> tuple[float, float]:
+    """The seconds that `dpyseg` takes, and the peak megabytes of all its processes together."""
+    command = [Path(sys.executable).with_name("dpyseg"), *arguments]
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(psutil.Error):  # a process may end while it is measured
+            peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(True)]))
+        time.sleep(0.05)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return time.perf_counter() - started, peak / 1e6
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,8 +1,6 @@
 """Time per image beside scikit-image, in Python and through the command line."""
 
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +9,14 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from shared import bsds_images, bsds_parser, print_table, skimage_normalized_cuts, timed
+from shared import (
+    bsds_images,
+    bsds_parser,
+    print_table,
+    run_command,
+    skimage_normalized_cuts,
+    timed,
+)
 from skimage.segmentation import felzenszwalb
 
 import dpyseg
@@ -26,19 +31,10 @@ METHODS: dict[str, Callable[[np.ndarray], Any]] = {
     "1,000 normalized-cut superpixels": lambda rgb: NormalizedCuts()(Picture.read(rgb)),
 }
 
-# A child's peak memory includes that of the process which forked it, so a small one stands between.
-MEASURE = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, capture_output=True)
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-print(peak / (1e6 if sys.platform == "darwin" else 1e3))
-"""
-
 
 def command_row(name: str, *arguments: str | Path) -> list[str]:
-    command = [sys.executable, "-c", MEASURE, Path(sys.executable).with_name("dpyseg"), *arguments]
-    megabytes, seconds = timed(subprocess.check_output, command)
-    return [name, f"{seconds:.1f}", f"{float(megabytes):.0f}"]
+    seconds, megabytes = run_command(*arguments)
+    return [name, f"{seconds:.1f}", f"{megabytes:.0f}"]
 
 
 def main() -> None:

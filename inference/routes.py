@@ -13,7 +13,7 @@ from dpyseg.inference.elbo import FastELBO, has_fast_bound, objections
 from dpyseg.inference.initial import initial_params
 from dpyseg.inference.natural_gradient import NaturalGradient
 from dpyseg.inference.options import Options
-from dpyseg.inference.run import Run
+from dpyseg.inference.run import Run, gain_left
 from dpyseg.inference.search import Search
 from dpyseg.inference.starts import find_starts, given_start
 from dpyseg.inference.summary import stock_elbo
@@ -37,7 +37,8 @@ def optimise(
         if run.converged and not (
             objections(structure, guide) or isinstance(optim, NaturalGradient)
         ):
-            run.converged = _near_optimum(run)
+            with run.scope():
+                run.converged = gain_left(model, guide, data) < 2 + 20 * run.tolerance
         return run, [run]
 
     if not isinstance(guide, Guide):
@@ -67,18 +68,6 @@ def optimise(
         return single(nearest.guide, nearest.store)
     search = Search(model, data, options.steps or FAST_STEPS, options.tolerance, options.callback)
     return search.best(starts, simplify), search.runs
-
-
-def _near_optimum(run: Run) -> bool:
-    """Whether a few natural-gradient steps on a copy gain little. Short steps also look level."""
-    optim = NaturalGradient(learning_rate=0)
-    trial = Run(run.model, run.guide, run.data, optim, FastELBO(optim), tolerance=-np.inf)
-    params = {
-        name: value.detach().clone().requires_grad_() for name, value in run.store["params"].items()
-    }
-    trial.store = {"params": params, "constraints": dict(run.store["constraints"])}
-    trial.advance(10)
-    return trial.level - trial.history[0] < 2 + 20 * run.tolerance
 
 
 def _initial_params(

@@ -10,6 +10,7 @@ import pyro
 from pyro.infer import SVI
 from pyro.optim import PyroOptim
 
+from dpyseg.inference.elbo import FastELBO
 from dpyseg.inference.natural_gradient import NaturalGradient
 from dpyseg.models.structure import Program
 from dpyseg.preprocessing.data import Data
@@ -91,3 +92,24 @@ class Run:
         before, after = self.history[-2 * window : -window], self.history[-window:]
         noise = stdev(after) * math.sqrt(2 / window)
         return fmean(after) - fmean(before) < 3 * noise + 10 * self.tolerance
+
+
+def gain_left(model: Program, guide: Program, data: Data) -> float:
+    """What ten natural-gradient steps gain on a copy of the parameters in Pyro's store.
+
+    An optimiser whose steps are too short looks as level as one that has arrived.
+    """
+    optim, state = NaturalGradient(learning_rate=0), pyro.get_param_store().get_state()
+    trial = Run(model, guide, data, optim, FastELBO(optim), tolerance=-math.inf)
+    params = {
+        name: value.detach().clone().requires_grad_() for name, value in state["params"].items()
+    }
+    trial.store = {"params": params, "constraints": state["constraints"]}
+
+    def level() -> float:
+        with trial.scope():
+            return -fmean(FastELBO().loss(model, guide, data) for _ in range(4))  # type: ignore[arg-type]
+
+    before = level()
+    trial.advance(10)
+    return level() - before

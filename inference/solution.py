@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyro
@@ -30,6 +31,8 @@ class Solution(Summary):
     params: dict[str, Tensor]
     history: list[float]  #: the ELBO before each step of the winning start
     start_elbos: list[float]  #: where each start stood when it ended or was dropped
+    #: The parameters and history of every start but the winner, as far as each was run.
+    other_starts: list[tuple[dict[str, Tensor], list[float]]]
     converged: bool
     notes: list[str]  #: what the user should know: a fallback, no convergence, too few layers
     seconds: float
@@ -62,19 +65,38 @@ def solution_of(
     summary = summarise(run)
     with run.scope():
         structure = structure_of(run.model, run.data)
-        stored = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
     return Solution(
         **vars(summary),
-        **at_params(run.model, run.guide, stored, run.store["constraints"]),
+        **_fitted(run),
         data=run.data,
         history=run.history,
         start_elbos=[each.level for each in runs],
+        other_starts=[(_fitted(each)["params"], each.history) for each in runs if each is not run],
         converged=run.converged,
         notes=_notes(run, summary, structure, options),
         seconds=time.perf_counter() - started,
         declared=declared,
         options=options,
     )
+
+
+def _fitted(run: Run) -> dict[str, Any]:
+    with run.scope():
+        stored = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
+    return at_params(run.model, run.guide, stored, run.store["constraints"])
+
+
+def restarts(solution: Solution) -> list[Solution]:
+    """The fit itself, then each of its other starts, run on until it converges."""
+    options = replace(solution.options.for_repeat(), guide=solution.guide)
+    others = [
+        (solve(solution.model, solution.data, replace(options, init=params)), h)
+        for params, h in solution.other_starts
+    ]
+    return [
+        solution,
+        *(replace(other, history=history + other.history) for other, history in others),
+    ]
 
 
 def _notes(run: Run, summary: Summary, structure: Structure, options: Options) -> list[str]:
@@ -136,6 +158,7 @@ def _joined(parts: list[Solution], guide: Guide, data: Data) -> Solution:
         params=params,
         history=[sum(p.history[min(step, len(p.history) - 1)] for p in parts) for step in steps],
         start_elbos=[elbo],
+        other_starts=[],
         converged=all(part.converged for part in parts),
         notes=[f"{prefix[:-1]}: {note}" for prefix, part in named for note in part.notes],
     )

@@ -59,6 +59,7 @@ class ProbitBeta(Lazy):
     support = constraints.real
 
     def __init__(self, sticks: Beta) -> None:
+        self.sticks = sticks
         self.a, self.b = sticks.concentration1, sticks.concentration0
         super().__init__(sticks.batch_shape)
 

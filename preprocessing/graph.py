@@ -52,6 +52,18 @@ class Graph:
         cells = np.arange(rows * columns).reshape(rows, columns)
         return cls.from_superpixels(cells.repeat(cell, 0).repeat(cell, 1))
 
+    def coarsened(self, labels: np.ndarray) -> "Graph":
+        """The graph of groups of superpixels, given (N,) labels from 0 with none missing."""
+        areas = np.bincount(labels, self.areas)
+        centres = np.stack([np.bincount(labels, self.areas * axis) for axis in self.centres.T], 1)
+        ends = np.sort(labels[self.edges], axis=1)
+        apart = ends[:, 0] != ends[:, 1]
+        edges, edge = np.unique(ends[apart], axis=0, return_inverse=True)
+        lengths, totals = (np.bincount(edge, (self.lengths * x)[apart]) for x in (1, self.contours))
+        return Graph(
+            labels[self.index], areas, centres / areas[:, None], edges, lengths, totals / lengths
+        )
+
     def adjacency(self, weights: np.ndarray) -> sparse.csr_array:
         """The symmetric (N, N) matrix with one weight per edge."""
         upper = sparse.csr_array((weights, tuple(self.edges.T)), shape=(len(self), len(self)))

@@ -1,6 +1,7 @@
 """Greedy merging of superpixels across weak contours, and cleaning up labellings."""
 
 import heapq
+import math
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -51,21 +52,35 @@ class Regions:
         return np.unique(roots[self._labels], return_inverse=True)[1]
 
 
-def merge_by_contour(graph: Graph, thresholds: tuple[float, ...]) -> list[np.ndarray]:
-    """Remove the weakest border, again and again; return the labels at each rising threshold."""
+def merge_by_contour(
+    graph: Graph, thresholds: tuple[float, ...], looks: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """Remove the weakest border, again and again; return the labels at each rising threshold.
+
+    Given (N, D) `looks`, a border is stronger by the distance between its regions' mean looks.
+    """
     regions = Regions(graph, np.arange(len(graph)))
-    queue = [(regions.strength(a, b), a, b) for a, b in graph.edges.tolist()]
+    means = None if looks is None else looks.tolist()
+
+    def strength(a: int, b: int) -> float:
+        return regions.strength(a, b) + (math.dist(means[a], means[b]) if means else 0)
+
+    queue = [(strength(a, b), a, b) for a, b in graph.edges.tolist()]
     heapq.heapify(queue)
     cuts = []
     for threshold in thresholds:
         while queue and queue[0][0] < threshold:
-            strength, a, b = heapq.heappop(queue)
-            if b not in regions.borders[a] or regions.strength(a, b) != strength:
+            queued, a, b = heapq.heappop(queue)
+            if b not in regions.borders[a] or strength(a, b) != queued:
                 continue  # the border has changed since it was queued
             if len(regions.borders[a]) < len(regions.borders[b]):
                 a, b = b, a
-            for neighbour in regions.merge(a, b):
-                heapq.heappush(queue, (regions.strength(a, neighbour), a, neighbour))
+            changed = regions.merge(a, b)
+            if means:
+                share, changed = regions.areas[b] / regions.areas[a], list(regions.borders[a])
+                means[a] = [x + share * (y - x) for x, y in zip(means[a], means[b], strict=True)]
+            for neighbour in changed:
+                heapq.heappush(queue, (strength(a, neighbour), a, neighbour))
         cuts.append(regions.labels())
     return cuts
 

@@ -1,0 +1,238 @@
+"""Checks on a fit, each answered in a plain sentence."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyro
+import torch
+
+from dpyseg.analysis.importance import log_importance_weights, pareto_k
+from dpyseg.analysis.metrics import adjusted_rand
+from dpyseg.analysis.predictive import replays, structure_behind
+from dpyseg.analysis.tables import html_table
+from dpyseg.inference.elbo import objections
+from dpyseg.inference.run import gain_left
+from dpyseg.inference.solution import Solution
+from dpyseg.models.randomness import seeded
+from dpyseg.models.structure import Structure
+
+DRAWS = 200
+MOST_TAIL_MASS = 0.01
+LEAST_AGREEMENT = 0.8  # adjusted Rand index
+MOST_OVERWEIGHT = 1.5
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "problem", "not checked", "note"]
+    message: str
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """Index it by a check's name."""
+
+    findings: tuple[Finding, ...]
+    #: A verdict on importance sampling only. It has no part in `ok`.
+    importance: Finding
+    pareto_k: float | None
+
+    @property
+    def ok(self) -> bool:
+        """Whether every check was made and passed."""
+        return all(finding.status in ("ok", "note") for finding in self.findings)
+
+    def __getitem__(self, check: str) -> Finding:
+        return {finding.check: finding for finding in (*self.findings, self.importance)}[check]
+
+    def __repr__(self) -> str:
+        lines = [f"[{f.status}] {f.check}: {f.message}" for f in self.findings]
+        return "\n".join([*lines, "", f"Apart from these: {self.importance.message}"])
+
+    def _repr_html_(self) -> str:
+        rows = ([f.check, f.status, f.message] for f in self.findings)
+        return html_table(
+            ["Check", "Status", "Finding"],
+            rows,
+            [f"Apart from these: {self.importance.message}"],
+            "left",
+        )
+
+
+def diagnose(restarts: Sequence[Solution], seed: int) -> Diagnosis:
+    """Check the first of a fit's restarts."""
+    fit, structure = restarts[0], structure_behind(restarts[0])
+    findings = [_convergence(fit, structure, seed), _terms(fit), _restarts(restarts)]
+    if structure.images:
+        findings += [
+            _truncation(fit),
+            _histograms(fit, structure, seed),
+            _sizes(fit, structure, seed),
+        ]
+    else:
+        reason = "This needs a model made of dpyseg's parts; look at to_arviz() instead."
+        findings += [
+            Finding(name, "not checked", reason) for name in ("truncation", "histograms", "sizes")
+        ]
+    weights = log_importance_weights(fit, DRAWS, seed)
+    shape = None if weights is None else pareto_k(weights)
+    return Diagnosis(tuple(findings), _importance(shape), shape)
+
+
+def _convergence(fit: Solution, structure: Structure, seed: int) -> Finding:
+    steps = len(fit.history)
+    if not fit.converged:
+        return Finding(
+            "convergence", "problem", f"It had not converged after {steps} steps. Raise steps."
+        )
+    if objections(structure, fit.guide):
+        message = (
+            f"The ELBO was level after {steps} steps, but short steps look level too. Refit "
+            "with more steps and compare."
+        )
+        return Finding("convergence", "not checked", message)
+    with seeded(seed), pyro.get_param_store().scope():
+        gain = gain_left(fit.model, fit.guide, fit.data)
+    if gain > 3 + 0.02 * sum(map(len, fit.data)):
+        return Finding(
+            "convergence", "problem", f"Ten more steps gain {gain:.0f} nats. Lower tolerance."
+        )
+    return Finding(
+        "convergence",
+        "ok",
+        f"It converged in {steps} steps, and ten more change the ELBO by {gain:+.1f}.",
+    )
+
+
+def _terms(fit: Solution) -> Finding:
+    parts = ", ".join(f"{name} {value:.1f}" for name, value in fit.terms.items())
+    return Finding(
+        "terms", "note", f"The ELBO is {fit.elbo:.1f}: {parts or 'a stock ELBO does not split it'}."
+    )
+
+
+def _restarts(restarts: Sequence[Solution]) -> Finding:
+    fit = restarts[0]
+    if len(restarts) == 1 or not fit.responsibilities:
+        message = (
+            "There was one start, so another mode may be better. Fit with other seeds or "
+            "init, and compare."
+        )
+        return Finding("restarts", "not checked", message)
+    margin = 5 + 0.03 * sum(map(len, fit.data))
+    best = max(restarts, key=lambda each: each.elbo)
+    if best.elbo > fit.elbo + margin:
+        message = (
+            f"A start that was dropped ends {best.elbo - fit.elbo:.0f} nats higher. Take it "
+            "from fit.restarts."
+        )
+        return Finding("restarts", "problem", message)
+    rivals = [each for each in restarts[1:] if each.elbo > fit.elbo - margin]
+    if not rivals:
+        return Finding(
+            "restarts", "ok", f"Every other start ends more than {margin:.0f} nats lower."
+        )
+    least = min(
+        adjusted_rand(mine.argmax(1), theirs.argmax(1))
+        for each in rivals
+        for mine, theirs in zip(fit.class_probs(), each.class_probs(), strict=True)
+    )
+    message = f"The starts within {margin:.0f} nats agree to an adjusted Rand index of {least:.2f}."
+    if least < LEAST_AGREEMENT:
+        return Finding(
+            "restarts", "problem", f"{message} Do not trust one mode: look at fit.restarts."
+        )
+    return Finding("restarts", "ok", message)
+
+
+def _truncation(fit: Solution) -> Finding:
+    """The last class takes all that the others leave, so it should hold next to nothing."""
+    tables = {"truncation": ("region", fit.responsibilities)}
+    if fit.category_probs:
+        tables["category_truncation"] = ("category", [np.concatenate(fit.class_probs())])
+    masses = []
+    for setting, (kind, probs) in tables.items():
+        mass = max(own[:, -1].mean() for own in probs)
+        masses.append(f"the last {kind} holds {mass:.1%} of the superpixels")
+        if mass > MOST_TAIL_MASS:
+            return Finding("truncation", "problem", f"{masses[-1].capitalize()}. Raise {setting}.")
+    return Finding("truncation", "ok", f"There is room left: {', and '.join(masses)}.")
+
+
+def _histograms(fit: Solution, structure: Structure, seed: int) -> Finding:
+    """How much more the counts scatter in their classes than replicates, against their weight."""
+    scatter: dict[str, np.ndarray] = {}
+    with seeded(seed):
+        for each in replays(fit, 10, seed):
+            replicates = each.replicate()
+            for image in structure.images:
+                for site in (each.sites[histogram.site.name] for histogram in image.histograms):
+                    name = site.name.rpartition("/")[2]
+                    observed, replicated = (
+                        _scatter(x, site.prior.classes) for x in (site.value, replicates[site.name])
+                    )
+                    scatter[name] = scatter.get(name, 0) + np.array(
+                        [observed, site.prior.weight * observed, replicated]
+                    )
+    name = max(scatter, key=lambda name: scatter[name][1] / max(scatter[name][2], 1e-9))
+    spread, overweight = scatter[name][:2] / max(scatter[name][2], 1e-9)
+    message = f"The {name} counts scatter {spread:.1f} times as much as the model's replicates"
+    if overweight > MOST_OVERWEIGHT:
+        advice = (
+            f"so they weigh {overweight:.1f} times too much, or a segment is missing. Lower "
+            "detail, or raise truncation."
+        )
+        return Finding("histograms", "problem", f"{message}, {advice}")
+    return Finding("histograms", "ok", f"{message}, which their weight allows for.")
+
+
+def _scatter(counts: torch.Tensor, classes: torch.Tensor) -> float:
+    """Pearson's chi-squared of (N, V) counts about the word frequencies of their (N,) classes."""
+    pooled = counts.new_zeros(int(classes.max()) + 1, counts.shape[1]).index_add_(
+        0, classes, counts
+    )
+    expected = (
+        counts.sum(1, keepdim=True) * (pooled / pooled.sum(1, keepdim=True).clamp(min=1))[classes]
+    )
+    return float(((counts - expected).square() / expected.clamp(min=1e-9)).sum())
+
+
+def _sizes(fit: Solution, structure: Structure, seed: int) -> Finding:
+    """Draw partitions anew from the posterior's sticks, and compare their largest regions."""
+    sticks = tuple(image.sticks.name for image in structure.images if image.sticks)
+
+    def largest(labellings: Iterator[np.ndarray]) -> float:
+        return float(np.mean([np.bincount(labels).max() / len(labels) for labels in labellings]))
+
+    found = largest(iter(fit.likeliest().labels))
+    drawn = [
+        largest(each.sites[image.labels.name].value.cpu().numpy() for image in structure.images)
+        for each in replays(fit, DRAWS, seed, keep=sticks)
+    ]
+    low, high = np.quantile(drawn, [0.005, 0.995])
+    message = (
+        f"The largest region has {found:.0%} of the superpixels; 99% of replicates have "
+        f"{low:.0%} to {high:.0%}."
+    )
+    if not low - 1e-9 <= found <= high + 1e-9:
+        return Finding(
+            "sizes", "problem", f"{message} Try a kernel with another reach, or other sticks."
+        )
+    return Finding("sizes", "ok", message)
+
+
+def _importance(shape: float | None) -> Finding:
+    if shape is None:
+        return Finding("importance", "not checked", "Pareto k needs a guide that draws every site.")
+    if shape > 0.7:
+        message = (
+            "so do not reweight the guide's draws; use them as they are. This is usual, and "
+            "says nothing against the segments."
+        )
+        return Finding("importance", "problem", f"Pareto k is {shape:.2f}, {message}")
+    return Finding(
+        "importance", "ok", f"Pareto k is {shape:.2f}, so the guide's draws can be reweighted."
+    )

@@ -1,0 +1,197 @@
+"""Plots. Each returns its matplotlib figure, and draws on `ax` or `axes` if you pass them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from skimage.color import lab2rgb
+
+from dpyseg.analysis import pictures
+from dpyseg.analysis.comparison import Comparison
+from dpyseg.analysis.predictive import replays, structure_behind
+from dpyseg.fitting import Fit
+from dpyseg.models import Model
+from dpyseg.models.base import prefixed
+from dpyseg.models.distributions import FirstLayer
+from dpyseg.preprocessing import Colour, Data, Scene
+from dpyseg.segmenting import Segmentation
+
+
+def _canvas(
+    axes: Axes | Sequence[Axes] | None, count: int = 1, size: tuple[float, float] = (5, 3.4)
+) -> tuple[Any, list[Axes]]:
+    if axes is None:
+        axes = plt.subplots(1, count, figsize=(size[0] * count, size[1]), layout="constrained")[1]
+    flat = list(np.ravel(np.array(axes, object)))
+    return flat[0].get_figure(root=True), flat
+
+
+def _show(ax: Axes, scene: Scene, ids: np.ndarray, title: str, on_pixels: bool = True) -> None:
+    labels = ids[scene.graph.index]
+    ax.imshow(
+        pictures.overlay(scene.rgb, labels)
+        if on_pixels and scene.rgb is not None
+        else pictures.colours(labels)
+    )
+    ax.set_title(title)
+    ax.set_axis_off()
+
+
+def overlay(result: Segmentation | Fit, image: int = 0, ax: Axes | None = None) -> Figure:
+    """A result's segments, or a fit's regions or categories, on the image."""
+    figure, (ax,) = _canvas(ax)
+    if isinstance(result, Segmentation):
+        _show(ax, result.fit.data[0], result.assignments, f"{result.count} segments")
+    else:
+        ids, kind = (
+            result.class_probs()[image].argmax(1),
+            "categories" if result.category_probs else "regions",
+        )
+        _show(ax, result.data[image], ids, f"{len(np.unique(ids))} {kind}")
+    return figure
+
+
+def uncertainty(result: Segmentation, axes: Sequence[Axes] | None = None) -> Figure:
+    """The boundary probability and the uncertainty map, side by side."""
+    figure, (left, right) = _canvas(axes, 2)
+    for ax, values, title, style in (
+        (left, result.boundary_probability, "Chance of a boundary", {"cmap": "gray_r", "vmax": 1}),
+        (right, result.uncertainty, "Uncertainty", {"cmap": "magma"}),
+    ):
+        figure.colorbar(ax.imshow(values, vmin=0, **style), ax=ax, shrink=0.8)
+        ax.set(title=title, xticks=[], yticks=[])
+    return figure
+
+
+def traces(fit: Fit, ax: Axes | None = None) -> Figure:
+    """The ELBO at each step of each start, as far as it was run."""
+    figure, (ax,) = _canvas(ax)
+    for number, (_, history) in enumerate(fit.other_starts):
+        ax.plot(history, color="0.6", label="other starts" if number == 0 else None)
+    ax.plot(fit.history, color="C0", label="winner")
+    ax.set(xlabel="Step", ylabel="ELBO (nats)")
+    ax.legend()
+    return figure
+
+
+def layers(fit: Fit, count: int = 4, image: int = 0, axes: Sequence[Axes] | None = None) -> Figure:
+    """The first layers' means. A layer claims the blue part, which lies under its threshold."""
+    images = structure_behind(fit).images
+    if not images or images[image].layers is None:
+        raise ValueError("this model has no layers")
+    own, scene, drawn = images[image], fit.data[image], replays(fit, 30, 0)
+    assert own.sticks and own.layers and own.basis
+    thresholds, values = (
+        np.mean([each.sites[site.name].value.cpu().numpy() for each in drawn], 0)
+        for site in (own.sticks, own.layers)
+    )
+    if type(own.labels.prior) is FirstLayer:
+        values = values @ own.basis.loadings.cpu().numpy().T
+    figure, flat = _canvas(axes, min(count, len(thresholds)), (3.2, 2.6))
+    for depth, (ax, threshold, layer) in enumerate(zip(flat, thresholds, values, strict=False)):
+        field = layer[scene.graph.index]
+        shown = ax.imshow(field, cmap="RdBu_r", vmin=threshold - 2, vmax=threshold + 2)
+        if field.min() < threshold < field.max() and min(field.shape) > 1:
+            ax.contour(field, [threshold], colors="k", linewidths=0.8, linestyles="solid")
+        figure.colorbar(shown, ax=ax, shrink=0.6).ax.axhline(threshold, color="k")
+        ax.set(title=f"Layer {depth}, threshold {threshold:.1f}", xticks=[], yticks=[])
+    return figure
+
+
+def sticks(fit: Fit, image: int = 0, ax: Axes | None = None) -> Figure:
+    """The regions' shares by rank, against the prior's mean stick weights and their power law."""
+    prior = getattr(fit.declared, "sticks", None)
+    if prior is None:
+        raise ValueError("this plot needs a declared model, such as DPY()")
+    figure, (ax,) = _canvas(ax)
+    site = structure_behind(fit).images[image].sticks
+    shares = np.sort(np.bincount(fit.assignments[image], fit.data[image].graph.areas))[::-1]
+    shares = shares[shares > 0] / shares.sum()
+    ax.loglog(np.arange(1, len(shares) + 1), shares, "o", label="fitted regions")
+    if site is not None:
+        beta = getattr(site.prior, "sticks", site.prior)
+        a, b = (c.cpu().double().numpy() for c in (beta.concentration1, beta.concentration0))
+        weights, ranks = (
+            a / (a + b) * np.cumprod([1, *(b / (a + b))[:-1]]),
+            np.arange(1, len(a) + 1),
+        )
+        ax.loglog(ranks, weights, label="prior mean")
+        if a[0] < 1:
+            power = 1 / (1 - a[0])
+            tail = ranks[len(ranks) // 6 :]
+            ax.loglog(
+                tail,
+                weights[-1] * (tail / ranks[-1]) ** -power,
+                "k:",
+                label=f"power law, exponent −{power:.1f}",
+            )
+    ax.set(xlabel="Rank", ylabel="Share of the image")
+    ax.legend()
+    return figure
+
+
+def appearance(fit: Fit, histogram: str = "colour", ax: Axes | None = None) -> Figure:
+    """The words of each category in use or, without categories, of the first image's regions."""
+    figure, (ax,) = _canvas(ax, size=(7, 3.4))
+    pairs = list(zip(fit.class_probs(), fit.data, strict=True))[: None if fit.category_probs else 1]
+    used = np.unique(np.concatenate([probs.argmax(1) for probs, _ in pairs]))
+    words = np.add.reduce(
+        [probs.T @ scene.counts[histogram].cpu().numpy() for probs, scene in pairs]
+    )[used]
+    words /= words.sum(1, keepdims=True).clip(min=1e-9)
+    vocabulary = fit.data.vocabulary
+    feature = (
+        next((f for f in vocabulary.features if f.name == histogram), None) if vocabulary else None
+    )
+    if vocabulary and type(feature) is Colour:
+        lab = vocabulary.centres[histogram] / [feature.lightness, 1, 1]
+        order = np.argsort(lab[:, 0])
+        for column, left, colour in zip(
+            words[:, order].T,
+            (words[:, order].cumsum(1) - words[:, order]).T,
+            lab2rgb(lab[order]),
+            strict=True,
+        ):
+            ax.barh(np.arange(len(used)), column, left=left, color=colour)
+        ax.set(xlabel="Share of the pixels", xlim=(0, 1))
+        ax.invert_yaxis()
+    else:
+        figure.colorbar(ax.imshow(words, aspect="auto", cmap="Blues"), ax=ax, label="Probability")
+        ax.set_xlabel(f"Word of {histogram}")
+    ax.set_yticks(np.arange(len(used)), used)
+    ax.set_ylabel("Category" if fit.category_probs else "Region")
+    return figure
+
+
+def prior_draws(
+    model: Model, data: Data, count: int = 4, seed: int = 0, axes: Sequence[Axes] | None = None
+) -> Figure:
+    """Partitions of the first image's superpixels, drawn from the model's prior."""
+    figure, flat = _canvas(axes, count, (2.6, 2))
+    prefix, scene = next(prefixed(data))
+    for number, ax in enumerate(flat):
+        labels = model.simulate(data, seed + number).latents[prefix + "labels"].cpu().numpy()
+        _show(ax, scene, labels, "", on_pixels=False)
+    return figure
+
+
+def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
+    """The ranked scores, with their spread over seeds or else their Monte Carlo error."""
+    figure, (ax,) = _canvas(ax, size=(6, 0.9 + 0.4 * len(table)))
+    held_out = table[0].held_out is not None
+    scores = [row.held_out if row.held_out is not None else row.elbo for row in table.rows]
+    errors = [row.spread or (0 if held_out else row.error) for row in table.rows]
+    ax.errorbar(scores, range(len(table)), xerr=errors, fmt="o")
+    names = [row.name + "*" * row.conditional for row in table.rows]
+    ax.set_yticks(range(len(table)), names, parse_math=False)
+    ax.set(
+        xlabel="Nats per held-out word" if held_out else "ELBO (nats)",
+        ylim=(len(table) - 0.5, -0.5),
+    )
+    if any(row.conditional for row in table.rows):
+        ax.set_title("* conditional on contours", loc="right", fontsize="small")
+    ax.grid(axis="y", alpha=0.3)
+    return figure
