@@ -16,7 +16,7 @@ from dpyseg.analysis.tables import html_table
 from dpyseg.inference.solution import Solution, solve
 from dpyseg.models.distributions import WordCounts
 from dpyseg.models.settings import check_count
-from dpyseg.preprocessing.data import Data
+from dpyseg.preprocessing import Corpus, Data
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,7 @@ def compare(
     held_out
         The name of a histogram. Each model is refitted with a fifth of the superpixels hidden,
         once per seed, and scored on their words. This ranks models whose ELBOs do not compare.
+        For a corpus, ``"tokens"`` hides a fifth of each document's tokens.
 
     Raises
     ------
@@ -147,23 +148,30 @@ def compare(
     )
 
 
-def check_request(data: Data, seeds: int, held_out: str | None) -> None:
+def check_request(data: Data | Corpus, seeds: int, held_out: str | None) -> None:
     check_count("seeds", seeds, 1000)
-    if held_out is not None and held_out not in data[0].counts:
-        raise ValueError(f"the data has no histogram {held_out!r}, only {list(data[0].counts)}")
+    names = ["tokens"] if isinstance(data, Corpus) else list(data[0].counts)
+    if held_out is not None and held_out not in names:
+        raise ValueError(f"the data has no histogram {held_out!r}, only {names}")
+
+
+def _counts(data: Data | Corpus) -> dict[tuple[str, str], Tensor]:
+    """By their name, and by how a message refers to them."""
+    if isinstance(data, Corpus):
+        return {("tokens", "'tokens'"): data.counts}
+    return {
+        (name, f"{name!r} in image {number}"): counts
+        for number, scene in enumerate(data)
+        for name, counts in scene.counts.items()
+    }
 
 
 def _scored(fit: Solution, held_out: str | None) -> dict[str, tuple[Tensor, float]]:
     """What a score is a probability of: counts and their weight, by histogram and image."""
+    counts = _counts(fit.data)
     if held_out:
-        return {
-            f"{held_out!r} in image {n}": (s.counts[held_out], 1.0) for n, s in enumerate(fit.data)
-        }
-    names = {
-        id(x): f"{name!r} in image {n}"
-        for n, s in enumerate(fit.data)
-        for name, x in s.counts.items()
-    }
+        return {title: (x, 1.0) for (name, title), x in counts.items() if name == held_out}
+    names = {id(x): title for (_, title), x in counts.items()}
     observed = [site for site in structure_behind(fit).sites.values() if site.observed]
     return {
         names.get(id(site.value), repr(site.name)): (

@@ -65,7 +65,7 @@ class Diagnosis:
 def diagnose(restarts: Sequence[Solution], seed: int) -> Diagnosis:
     """Check the first of a fit's restarts."""
     fit, structure = restarts[0], structure_behind(restarts[0])
-    findings = [_convergence(fit, structure, seed), _terms(fit), _restarts(restarts)]
+    findings = [_convergence(fit, structure, seed), terms_finding(fit), _restarts(restarts)]
     if structure.images:
         findings += [
             _truncation(fit),
@@ -96,7 +96,7 @@ def _convergence(fit: Solution, structure: Structure, seed: int) -> Finding:
         return Finding("convergence", "not checked", message)
     with seeded(seed), pyro.get_param_store().scope():
         gain = gain_left(fit.model, fit.guide, fit.data)
-    if gain > 3 + 0.02 * sum(map(len, fit.data)):
+    if gain > 3 + 0.02 * fit.data.size:
         return Finding(
             "convergence", "problem", f"Ten more steps gain {gain:.0f} nats. Lower tolerance."
         )
@@ -107,7 +107,7 @@ def _convergence(fit: Solution, structure: Structure, seed: int) -> Finding:
     )
 
 
-def _terms(fit: Solution) -> Finding:
+def terms_finding(fit: Solution) -> Finding:
     parts = ", ".join(f"{name} {value:.1f}" for name, value in fit.terms.items())
     return Finding(
         "terms", "note", f"The ELBO is {fit.elbo:.1f}: {parts or 'a stock ELBO does not split it'}."
@@ -122,7 +122,7 @@ def _restarts(restarts: Sequence[Solution]) -> Finding:
             "init, and compare."
         )
         return Finding("restarts", "not checked", message)
-    margin = 5 + 0.03 * sum(map(len, fit.data))
+    margin = 5 + 0.03 * fit.data.size
     best = max(restarts, key=lambda each: each.elbo)
     if best.elbo > fit.elbo + margin:
         message = (

@@ -12,7 +12,8 @@ from dpyseg.analysis.predictive import Replay, observations, replays, structure_
 from dpyseg.inference.solution import Solution
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.models.randomness import seeded
-from dpyseg.models.structure import Structure
+from dpyseg.models.rlda import Tokens
+from dpyseg.models.structure import Site, Structure
 
 Values = dict[str, np.ndarray]
 
@@ -99,6 +100,9 @@ def _aligned(values: Values, fit: Solution, reference: Solution, structure: Stru
 
 def _dimensions(structure: Structure) -> dict[str, tuple[str, ...]]:
     dims: dict[str, tuple[str, ...]] = {"counts": ("observation",)}
+    for site in structure.others:
+        if isinstance(site.prior, Tokens):
+            dims |= _topic_dimensions(site, structure)
     if structure.category_sticks:
         dims[structure.category_sticks.name] = ("category_stick",)
     for image in structure.images:
@@ -106,17 +110,26 @@ def _dimensions(structure: Structure) -> dict[str, tuple[str, ...]]:
         superpixel, region, depth = (prefix + name for name in ("superpixel", "region", "depth"))
         dims |= {image.labels.name: (superpixel,), f"{image.labels.name}_shares": (region,)}
         values = prefix + "basis" if type(image.labels.prior) is FirstLayer else superpixel
-        for site, own in (
+        for part, own in (
             (image.sticks, (depth,)),
             (image.layers, (depth, values)),
             (image.categories, (region,)),
         ):
-            dims |= {site.name: own} if site else {}
+            dims |= {part.name: own} if part else {}
         for histogram in image.histograms:
             word = histogram.site.name.removeprefix(prefix) + "_word"
             dims[histogram.site.name] = (superpixel, word)
             dims[histogram.appearance.name] = ("category" if image.categories else region, word)
     return dims
+
+
+def _topic_dimensions(tokens: Site, structure: Structure) -> dict[str, tuple[str, ...]]:
+    names = {id(site.value): name for name, site in structure.sites.items()}
+    positions = [f"position{n}" for n in reversed(range(tokens.value.ndim - 2))]
+    dims = {tokens.name: ("document", *positions, "word")}
+    for number, layer in enumerate(tokens.prior.layers):
+        dims[names.get(id(layer), "")] = (f"topic{number}", f"position_and_symbol{number}")
+    return dims | {names.get(id(tokens.prior.mixtures), ""): ("document", f"topic{number}")}
 
 
 def _dataset(

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from dpyseg.analysis.topics import layers_of, perplexity
+from dpyseg.guides import RLDAGuide
 from dpyseg.inference.solution import Solution, solve
-from dpyseg.preprocessing.data import Data
+from dpyseg.preprocessing import Corpus, Data
 
 HIDDEN_SHARE = 0.2
 SMOOTHING = 1.0  # pseudo-counts per word, the same for every model
@@ -25,6 +27,8 @@ def held_out_score(fit: Solution, histogram: str, seed: int) -> float:
     class. Each class predicts the words of its visible superpixels. The score is in nats per
     word, whatever weight the model gives its evidence and whichever histograms it observes.
     """
+    if isinstance(fit.data, Corpus):
+        return _held_out_tokens(fit, seed)
     masks = hidden_superpixels(fit.data, seed)
     visible = fit.data.with_counts(
         [
@@ -51,3 +55,11 @@ def held_out_score(fit: Solution, histogram: str, seed: int) -> float:
     if not words:
         raise ValueError(f"too few superpixels have {histogram!r} counts to hold any out")
     return float(log_probability / words)
+
+
+def _held_out_tokens(fit: Solution, seed: int) -> float:
+    if not isinstance(fit.guide, RLDAGuide):
+        raise ValueError("a held-out score on a corpus needs a model that RLDAGuide suits")
+    seen, hidden = fit.data.split(HIDDEN_SHARE, seed)
+    refit = solve(fit.declared, seen, replace(fit.options.for_repeat(), seed=seed))
+    return -float(np.log(perplexity(*layers_of(refit), seen, hidden)))

@@ -14,27 +14,39 @@ if TYPE_CHECKING:
     from dpyseg.collection import Collection as Collection
     from dpyseg.discovering import discover as discover
     from dpyseg.discovery import Discovery as Discovery
+    from dpyseg.estimator import TopicFeatures as TopicFeatures
+    from dpyseg.extractor import Extractor as Extractor
+    from dpyseg.extractor import Topics as Topics
     from dpyseg.fitting import Fit as Fit
     from dpyseg.fitting import FitWarning as FitWarning
     from dpyseg.fitting import fit as fit
+    from dpyseg.inference.gibbs import gibbs as gibbs
     from dpyseg.preprocessing import ImageError as ImageError
     from dpyseg.preprocessing import preprocess as preprocess
     from dpyseg.segmenting import Segmentation as Segmentation
     from dpyseg.segmenting import segment as segment
     from dpyseg.storage import load as load
+    from dpyseg.topics import TopicFit as TopicFit
+    from dpyseg.topics import learn_features as learn_features
 
 # Importing torch takes seconds, which `dpyseg --help` should not wait for.
 _HOMES = {
     "Collection": "collection",
     "Discovery": "discovery",
+    "Extractor": "extractor",
     "Fit": "fitting",
     "FitWarning": "fitting",
     "FormatError": "archive",
     "ImageError": "preprocessing",
     "Segmentation": "segmenting",
+    "TopicFeatures": "estimator",
+    "TopicFit": "topics",
+    "Topics": "extractor",
     "compare": "analysis.comparison",
     "discover": "discovering",
     "fit": "fitting",
+    "gibbs": "inference.gibbs",
+    "learn_features": "topics",
     "load": "storage",
     "preprocess": "preprocessing",
     "segment": "segmenting",

@@ -16,7 +16,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command == "evaluate":
             return _evaluate(**options)
-        return getattr(import_module("dpyseg.commands"), f"{command}_files")(**options)
+        module = "feature_commands" if command == "features" else "commands"
+        name = options.pop("action", command)
+        return getattr(import_module(f"dpyseg.{module}"), f"{name}_files")(**options)
     except ValueError as error:
         print(f"dpyseg: {error}", file=sys.stderr)
     except OSError as error:
@@ -80,10 +82,44 @@ def _parser() -> argparse.ArgumentParser:
     add("--held-out", metavar="HISTOGRAM", help="rank by predicting this, such as texture")
     add("--json", action="store_true", dest="as_json", help="print JSON in place of a table")
 
+    _add_features(command("features", "describe photographs by layers of topics"))
+
     add = command("evaluate", "score label images against human segmentations").add_argument
     add("predictions", type=Path, help="a label PNG, or a folder of them")
     add("truth", type=Path, help="a BSDS .mat file or label PNG, or a folder of them")
     return parser
+
+
+def _add_features(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, dest="action", metavar="ACTION")
+    fit = actions.add_parser("fit", help="learn topics from photographs")
+    _add_images(fit)
+    add = fit.add_argument
+    add("--out", type=Path, required=True, metavar="MODEL", help="the file to write")
+    add(
+        "--topics",
+        type=int,
+        nargs="+",
+        default=(128, 128),
+        metavar="COUNT",
+        help="for each layer, from the bottom up; default 128 128",
+    )
+    add("--method", choices=("svi", "gibbs", "feed-forward"), default="svi", help="default svi")
+    add("--steps", type=int, help="default 60, or 20 Gibbs sweeps")
+    add("--seed", type=int, default=0, help="the same seed gives the same result; default 0")
+    _add_device(fit)
+
+    extract = actions.add_parser("extract", help="write a row of features for each photograph")
+    add = extract.add_argument
+    add("model", type=Path, help="the file that features fit wrote")
+    _add_images(extract)
+    add("--out", type=Path, required=True, metavar="FILE.npz", help="gets features and paths")
+    add("--step", type=int, default=1, help="2 is four times as fast, and less accurate; default 1")
+    _add_device(extract)
+
+
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="such as cuda; default %(default)s")
 
 
 def _add_images(parser: argparse.ArgumentParser, out: str | None = None) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,8 +15,9 @@ from tqdm import tqdm
 
 from dpyseg.analysis.comparison import check_request, compare
 from dpyseg.analysis.pictures import overlay
+from dpyseg.collection import Collection
 from dpyseg.discovering import SUPERPIXEL_COUNT, discover, result_folders
-from dpyseg.files import atomically, find_images, write_json, write_labels
+from dpyseg.files import atomically, find_images, say, write_json, write_labels
 from dpyseg.fitting import Fit, FitWarning
 from dpyseg.guides import ThesisGuide
 from dpyseg.inference.options import Options, check_seed
@@ -73,7 +73,9 @@ def segment_files(
 
 def label_files(model: Path, inputs: Sequence[Path], out: Path) -> int:
     saved = load(model)
-    collection = saved.collection if isinstance(saved, Fit) else saved
+    collection = saved.collection if type(saved) is Fit else saved
+    if not isinstance(collection, Collection):
+        raise ValueError(f"{model} holds no categories: make one with dpyseg discover")
 
     def work(path: Path, name: str) -> Outcome:
         fit = collection.fit(path)
@@ -100,12 +102,12 @@ def _each_image(inputs: Sequence[Path], out: Path, work: Work, verb: str) -> int
                 with warnings.catch_warnings(action="ignore", category=FitWarning):
                     fit, ids, entries = work(path, name)
             except ImageError as error:
-                _say(str(error))
+                say(str(error))
                 summary["images"][name] = {"input": str(path), "error": str(error)}
                 failed += 1
                 continue
             for note in fit.notes:
-                _say(f"{path}: warning: {note}")
+                say(f"{path}: warning: {note}")
             record = {"input": str(path), **_write_pictures(fit, ids, out, name), **entries}
             summary["images"][name] = record | {
                 "notes": fit.notes,
@@ -115,10 +117,6 @@ def _each_image(inputs: Sequence[Path], out: Path, work: Work, verb: str) -> int
         write_json(out / "summary.json", summary)
     print(f"{verb} {len(images) - failed} of {len(images)} images into {out}")
     return 1 if failed else 0
-
-
-def _say(message: str) -> None:
-    tqdm.write(f"dpyseg: {message}", file=sys.stderr)
 
 
 def _write_pictures(fit: Fit, ids: np.ndarray, out: Path, name: str) -> dict[str, str]:
@@ -171,7 +169,7 @@ def discover_files(
             seed=seed,
         )
     for warning in caught:
-        _say(str(warning.message))
+        say(str(warning.message))
     print(
         f"Found {len(result.shares)} categories in {len(result.items)} of {len(images)} images: "
         f"open {out / 'report.html'}"

@@ -1,6 +1,8 @@
 """Finding the images that a command was given, and writing its results safely."""
 
 import json
+import sys
+import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,6 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
+from tqdm import tqdm
 
 # HEIC is listed although Pillow cannot read it alone, so that it is reported and not passed over.
 _FORMATS = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
@@ -67,6 +70,28 @@ def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
                 yield from _walk(path, skipped | {folder.resolve()})  # a link may lead back up
         elif path.suffix.lower() in IMAGE_SUFFIXES:
             yield path
+
+
+def say(message: str) -> None:
+    """One line for the user, clear of any progress bar."""
+    tqdm.write(f"dpyseg: {message}", file=sys.stderr)
+
+
+def check_writable(folder: Path) -> None:
+    """Make the folder, and find out before any work whether it takes files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from error
+
+
+def check_output_file(out: Path, inputs: Sequence[Path]) -> None:
+    if out.is_dir():
+        raise ValueError(f"{out} is a folder: --out names the file to write")
+    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+        raise ValueError(f"{out} is an input: choose another --out")
+    check_writable(out.parent)
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from dpyseg.analysis.diagnosis import Diagnosis, diagnose
 from dpyseg.analysis.tables import html_table
-from dpyseg.guides import Guide
+from dpyseg.guides import RLDAGuide
+from dpyseg.guides.family import Family
 from dpyseg.inference.draws import draw
 from dpyseg.inference.local import check_shareable, shared_of
 from dpyseg.inference.options import Init, Options, check_seed
@@ -24,7 +25,7 @@ from dpyseg.models.randomness import seeded
 from dpyseg.models.reading import structure_of
 from dpyseg.models.settings import check_count
 from dpyseg.models.structure import Program
-from dpyseg.preprocessing import Data
+from dpyseg.preprocessing import Corpus, Data
 
 if TYPE_CHECKING:
     from dpyseg.collection import Collection
@@ -37,6 +38,13 @@ class FitWarning(UserWarning):
 class Fit(Solution):
     """A fitted model. `model` and `guide` are ordinary Pyro programs that take `data`."""
 
+    @staticmethod
+    def of(**record: Any) -> "Fit":
+        """A `TopicFit` for a topic model, and otherwise a `Fit`."""
+        from dpyseg.topics import TopicFit
+
+        return (TopicFit if isinstance(record["guide"], RLDAGuide) else Fit)(**record)
+
     @cached_property
     def assignments(self) -> list[np.ndarray]:
         """For each image, (N,): the likeliest region of each superpixel."""
@@ -47,7 +55,7 @@ class Fit(Solution):
     @cached_property
     def labels(self) -> list[np.ndarray]:
         """For each image, (H, W): the likeliest region of each pixel. A region may be in pieces."""
-        return [scene.paint(own) for scene, own in zip(self.data, self.assignments, strict=True)]
+        return [self.data[n].paint(own) for n, own in enumerate(self.assignments)]
 
     @cached_property
     def categories(self) -> list[np.ndarray]:
@@ -127,9 +135,9 @@ class Fit(Solution):
 
 def fit(
     model: Program,
-    data: Data,
+    data: Data | Corpus,
     *,
-    guide: type[Guide] | Program | None = None,
+    guide: type[Family] | Program | None = None,
     optim: PyroOptim | None = None,
     loss: Any = None,
     steps: int | None = None,
@@ -146,7 +154,7 @@ def fit(
     model
         A declaration such as ``DPY()``, or any Pyro program that takes `data`.
     data
-        What `preprocess` returns.
+        What `preprocess` returns or, for `RLDA`, a `Corpus`.
     guide
         A guide or its class. The default is the collection's guide for this kind of model, or
         `AutoNormal` for a model written from scratch.
@@ -159,7 +167,8 @@ def fit(
         ``"contours"``, ``"appearance"`` or ``"kmeans"``; an array with a label per superpixel,
         or a list of those; or the `params` of an earlier fit.
     tolerance
-        The gain, in nats per step and superpixel, below which a fit has converged.
+        The gain below which a fit has converged: in nats per step and superpixel or, on a corpus,
+        per twenty steps and token.
     callback
         Called as ``callback(step, elbo)`` after each step of each start.
     device
@@ -182,7 +191,7 @@ def fit(
         callback=callback,
         seed=seed,
     )
-    result = Fit(**vars(solve(model, data if device is None else data.to(device), options)))
+    result = Fit.of(**vars(solve(model, data if device is None else data.to(device), options)))
     for note in result.notes:
         warnings.warn(note, FitWarning, stacklevel=2)
     return result

@@ -8,10 +8,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from skimage.color import lab2rgb
+from skimage.util import montage
 
 from dpyseg.analysis import pictures
 from dpyseg.analysis.comparison import Comparison
+from dpyseg.analysis.glyphs import glyphs
 from dpyseg.analysis.predictive import replays, structure_behind
+from dpyseg.extractor import Extractor
 from dpyseg.fitting import Fit
 from dpyseg.models import Model
 from dpyseg.models.base import prefixed
@@ -194,4 +197,19 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
     if any(row.conditional for row in table.rows):
         ax.set_title("* conditional on contours", loc="right", fontsize="small")
     ax.grid(axis="y", alpha=0.3)
+    return figure
+
+
+def topics(extractor: Extractor, layer: int = 0, count: int = 32, ax: Axes | None = None) -> Figure:
+    """A layer's most used topics, each as strokes along the edges that it expects."""
+    if layer not in range(len(extractor.sizes)):
+        raise ValueError(f"layer must be from 0 to {len(extractor.sizes) - 1}")
+    chosen = extractor.layers[layer].sum(1).argsort(descending=True)[:count]
+    tiles = glyphs(extractor.sift, extractor.layers[: layer + 1], chosen)
+    columns = min(len(tiles), 8)
+    grid, gap = (-(-len(tiles) // columns), columns), tiles.shape[1] // 16
+    figure, (ax,) = _canvas(ax, size=(0.75 * columns + 0.2, 0.75 * grid[0] + 0.4))
+    ax.imshow(montage(tiles, np.nan, grid_shape=grid, padding_width=gap), "gray", vmin=0, vmax=1)
+    ax.set_title(f"Layer {layer}: {len(tiles)} of {extractor.sizes[layer]} topics")
+    ax.set_axis_off()
     return figure

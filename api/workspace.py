@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dpyseg import preprocessing
 from dpyseg.archive import (
     VERSION,
     Arrays,
@@ -29,7 +30,6 @@ from dpyseg.archive import (
 from dpyseg.inference.categories import Shared
 from dpyseg.inference.stochastic import Progress
 from dpyseg.preprocessing import Data, Vocabulary, preprocess
-from dpyseg.preprocessing.network import WEIGHTS
 from dpyseg.preprocessing.reading import ImageSource
 
 
@@ -44,7 +44,8 @@ class Item(NamedTuple):
 @cache
 def _software() -> str:
     """A hash of the preprocessing's code and weights, on which cached results depend."""
-    files = [WEIGHTS, *sorted(WEIGHTS.parent.glob("*.py"))]
+    folder = Path(preprocessing.__file__).parent
+    files = sorted([*folder.glob("*.py"), *folder.glob("*.npz")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

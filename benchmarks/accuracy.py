@@ -16,14 +16,14 @@ from dpyseg.inference.grouping import Evidence
 from dpyseg.inference.starts import contour_starts
 from dpyseg.models import DPY, HPY, SquaredExponential, ThesisDPY
 from dpyseg.models.reading import structure_of
-from dpyseg.preprocessing import NormalizedCuts, read_image
+from dpyseg.preprocessing import NormalizedCuts, Watershed, read_image
 from dpyseg.segmenting import segments_of
 
 THRESHOLDS = tuple(np.round(np.arange(0.16, 0.51, 0.02), 2))
 DEFAULT = "`DPY()`, the default"
 
 
-def labellings(path: Path, everything: bool) -> Iterator[tuple[str, np.ndarray]]:
+def labellings(path: Path, extractor: dpyseg.Extractor | None) -> Iterator[tuple[str, np.ndarray]]:
     """Each method's labels. Regions are cut into connected segments, as `segment` does."""
     result = dpyseg.segment(path)
     data, scene = result.fit.data, result.fit.data[0]
@@ -33,8 +33,16 @@ def labellings(path: Path, everything: bool) -> Iterator[tuple[str, np.ndarray]]
         THRESHOLDS, contour_starts(scene.graph, DPY().truncation, THRESHOLDS), strict=True
     ):
         yield f"starts alone, cut at {threshold}", scene.paint(labels)
-    if not everything:
+    if extractor is None:
         return
+    for layer in (0, 1):
+        topical = dpyseg.preprocess(
+            path, features=[*Watershed.features, dpyseg.Topics(extractor, layer)]
+        )
+        yield (
+            f"`DPY()` with `Topics` of layer {layer}",
+            dpyseg.Segmentation(dpyseg.fit(DPY(), topical)).labels,
+        )
     yield "scikit-image `slic` + `cut_normalized`", skimage_normalized_cuts(read_image(path))
     clusters = Evidence.of(structure_of(DPY(), data).images[0]).kmeans(
         ThesisDPY().truncation, np.random.default_rng(0)
@@ -60,11 +68,13 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore", dpyseg.FitWarning)
     scores, segments, ceilings = defaultdict(list), defaultdict(list), defaultdict(list)
+    training = sorted((options.bsds500 / "images/train").glob("*.jpg"))
+    extractor = None if options.default_only else dpyseg.learn_features(training)
     for path in tqdm(bsds_images(options), mininterval=10):
         people = read_segmentations(
             options.bsds500 / "groundTruth" / options.split / f"{path.stem}.mat"
         )
-        for name, labels in labellings(path, not options.default_only):
+        for name, labels in labellings(path, extractor):
             segments[name].append(len(np.unique(labels)))
             if name.startswith("superpixels"):
                 ceilings[name].append(

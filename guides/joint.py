@@ -3,7 +3,8 @@
 from pyro.distributions import Categorical, MultivariateNormal, Normal, constraints
 from torch import Tensor
 
-from dpyseg.guides.base import Guide, Sampler
+from dpyseg.guides.base import Guide
+from dpyseg.guides.family import Sampler
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.models.structure import ImageStructure
 

@@ -3,7 +3,8 @@
 from pyro.distributions import Beta, Categorical
 from torch import Tensor
 
-from dpyseg.guides.base import Guide, Sampler, expected_log_weights
+from dpyseg.guides.base import Guide, expected_log_weights
+from dpyseg.guides.family import Sampler
 from dpyseg.models.distributions import StickBreaking
 from dpyseg.models.structure import ImageStructure
 

@@ -5,7 +5,8 @@ import torch
 from pyro.distributions import Normal, constraints
 from torch import Tensor
 
-from dpyseg.guides.base import Guide, Sampler
+from dpyseg.guides.base import Guide
+from dpyseg.guides.family import Sampler
 from dpyseg.models.distributions import Choice, FirstUnderThreshold, log_stick_weights
 from dpyseg.models.probit import log_probit
 from dpyseg.models.structure import ImageStructure

@@ -2,5 +2,6 @@
 
 from dpyseg.inference.elbo import FastELBO
 from dpyseg.inference.natural_gradient import NaturalGradient
+from dpyseg.inference.topic_elbo import TopicELBO
 
-__all__ = ["FastELBO", "NaturalGradient"]
+__all__ = ["FastELBO", "NaturalGradient", "TopicELBO"]

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpyseg.guides.base import expected_log, expected_log_weights
+from dpyseg.guides.base import expected_log_weights
+from dpyseg.guides.family import expected_log
 from dpyseg.inference.grouping import Evidence
 from dpyseg.inference.pieces import dirichlet_kl, exp, stick_counts, total
 

@@ -10,7 +10,7 @@ from pyro.infer import ELBO
 from torch import Tensor
 
 from dpyseg.guides import DPYGuide, Guide, HPYGuide, ThesisGuide
-from dpyseg.guides.base import prior_concentration
+from dpyseg.guides.family import prior_concentration
 from dpyseg.inference.joint_bound import joint_bound
 from dpyseg.inference.mean_field_bound import mean_field_bound
 from dpyseg.inference.natural_gradient import NaturalGradient

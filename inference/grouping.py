@@ -5,7 +5,7 @@ import torch
 from scipy.special import gammaln
 from torch import Tensor
 
-from dpyseg.guides.base import prior_concentration
+from dpyseg.guides.family import prior_concentration
 from dpyseg.models.structure import ImageStructure
 from dpyseg.preprocessing.clustering import kmeans, nearest
 

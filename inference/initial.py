@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpyseg.guides.base import expected_log_weights, prior_concentration
+from dpyseg.guides.base import expected_log_weights
+from dpyseg.guides.family import prior_concentration
 from dpyseg.inference.pieces import later_sums, layer_precisions, stick_counts, threshold_term
 from dpyseg.inference.starts import Start
 from dpyseg.models.distributions import FirstLayer

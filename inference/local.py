@@ -8,7 +8,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from dpyseg.guides.base import prior_concentration
+from dpyseg.guides.family import prior_concentration
 from dpyseg.inference.categories import Shared
 from dpyseg.inference.elbo import FastELBO
 from dpyseg.inference.grouping import Evidence

@@ -4,7 +4,8 @@ from pyro.distributions import constraints
 from torch import Tensor
 
 from dpyseg.guides import HPYGuide
-from dpyseg.guides.base import expected_log_weights, prior_concentration
+from dpyseg.guides.base import expected_log_weights
+from dpyseg.guides.family import prior_concentration
 from dpyseg.inference.pieces import (
     Assignment,
     RegionBound,

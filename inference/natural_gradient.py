@@ -36,7 +36,9 @@ class NaturalGradient(PyroOptim):
 
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
         if self.pending is None:
-            raise ValueError("NaturalGradient needs FastELBO(this optimiser) as the loss")
+            raise ValueError(
+                "NaturalGradient needs FastELBO(this optimiser), or TopicELBO, as the loss"
+            )
         assignments, self.pending = self.pending, None
         others = set(params)
         with torch.no_grad():

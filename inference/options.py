@@ -10,7 +10,7 @@ import numpy as np
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from dpyseg.guides import Guide
+from dpyseg.guides.family import Family
 from dpyseg.inference.run import Callback
 from dpyseg.models.settings import check_count, check_positive
 from dpyseg.models.structure import Program
@@ -27,7 +27,7 @@ def check_seed(seed: object) -> None:
 class Options:
     """See `dpyseg.fit`."""
 
-    guide: type[Guide] | Program | None = None
+    guide: type[Family] | Program | None = None
     optim: PyroOptim | None = None
     loss: Any = None
     steps: int | None = None
@@ -46,6 +46,6 @@ class Options:
 
     def for_repeat(self) -> "Options":
         """A copy to fit with again: no callback, and an optimiser and guide that share no state."""
-        guide = self.guide if isinstance(self.guide, Guide) else copy.deepcopy(self.guide)
+        guide = self.guide if isinstance(self.guide, Family) else copy.deepcopy(self.guide)
         optim, loss = copy.deepcopy((self.optim, self.loss))
         return replace(self, guide=guide, optim=optim, loss=loss, callback=None)

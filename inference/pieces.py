@@ -12,7 +12,7 @@ from pyro.distributions import constraints
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpyseg.guides.base import expected_log
+from dpyseg.guides.family import expected_log
 from dpyseg.models.probit import log_normal_density
 
 

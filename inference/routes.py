@@ -25,7 +25,7 @@ STOCK_STEPS = 500
 
 
 def optimise(
-    model: Program, guide: Program, data: Data, structure: Structure, options: Options
+    model: Program, guide: Program, data: Any, structure: Structure, options: Options
 ) -> tuple[Run, list[Run]]:
     """The winning run, and all the runs that it was chosen from."""
 

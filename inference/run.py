@@ -31,7 +31,7 @@ class Run:
         self,
         model: Program,
         guide: Program,
-        data: Data,
+        data: Any,
         optim: PyroOptim,
         loss: Any,
         tolerance: float,
@@ -39,7 +39,7 @@ class Run:
     ) -> None:
         self.model, self.guide, self.data = model, guide, data
         self.optim, self.callback = optim, callback
-        self.tolerance = tolerance * sum(map(len, data))
+        self.tolerance = tolerance * data.size
         self.history: list[float] = []
         self.converged = False
         self.store: Any = {"params": {}, "constraints": {}}
@@ -62,7 +62,7 @@ class Run:
         natural = isinstance(self.optim, NaturalGradient)
         with self.scope():
             while len(self.history) < until and not self.converged:
-                self.history.append(-self._svi.step(self.data))
+                self.history.append(-self._svi.step(self._next_batch()))
                 if not math.isfinite(self.history[-1]):
                     raise FloatingPointError(
                         f"the ELBO is {self.history[-1]} at step {len(self.history)}"
@@ -73,6 +73,9 @@ class Run:
                     self._watch_plateau()
         if not natural:
             self.converged = self._has_levelled_off()
+
+    def _next_batch(self) -> Any:
+        return self.data
 
     def _watch_plateau(self) -> None:
         """At the first plateau shorten the steps, whose noise may cause it; stop at the next."""

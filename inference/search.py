@@ -62,7 +62,7 @@ class Search:
         return self.runs[-1]
 
     def _race(self, runs: list[Run]) -> Run:
-        size = max(sum(map(len, self.data)), 1000)  # small problems are cheap to see through
+        size = max(self.data.size, 1000)  # small problems are cheap to see through
         for until, lead in (*HEATS, (self.steps, 0.0)):
             for run in runs:
                 run.advance(min(until, self.steps))

@@ -8,18 +8,20 @@ import numpy as np
 import pyro
 from torch import Tensor
 
-from dpyseg.guides import Guide
+from dpyseg.guides import Guide, RLDAGuide
 from dpyseg.inference.elbo import objections
 from dpyseg.inference.options import Options
 from dpyseg.inference.pairing import at_params, pair
 from dpyseg.inference.routes import optimise
 from dpyseg.inference.run import Run
 from dpyseg.inference.summary import Summary, stock_elbo, summarise
+from dpyseg.inference.topic_solution import optimise_topics, summarise_topics
 from dpyseg.models.base import prefixed
 from dpyseg.models.dpy import DPY
 from dpyseg.models.randomness import seeded
 from dpyseg.models.reading import is_declaration, structure_of
 from dpyseg.models.structure import Program, Structure
+from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data
 
 
@@ -27,7 +29,7 @@ from dpyseg.preprocessing.data import Data
 class Solution(Summary):
     model: Program  #: with any learned hyperparameters at their fitted values
     guide: Program  #: at its fitted parameters
-    data: Data
+    data: Any  #: `Data`, or a `Corpus`
     params: dict[str, Tensor]
     history: list[float]  #: the ELBO before each step of the winning start
     start_elbos: list[float]  #: where each start stood when it ended or was dropped
@@ -41,15 +43,22 @@ class Solution(Summary):
     options: Options
 
 
-def solve(model: Program, data: Data, options: Options) -> Solution:
-    if not isinstance(data, Data):
-        raise TypeError(f"data must be what dpyseg.preprocess returns, not {type(data).__name__}")
+def solve(model: Program, data: Data | Corpus, options: Options) -> Solution:
+    if not isinstance(data, Data | Corpus):
+        raise TypeError(
+            f"data must be what dpyseg.preprocess returns, or a Corpus, not {type(data).__name__}"
+        )
     started, repeatable = time.perf_counter(), options.for_repeat()
     with seeded(options.seed), pyro.get_param_store().scope():
         paired, guide = pair(model, options.guide, data)
+        if isinstance(guide, RLDAGuide):
+            assert isinstance(data, Corpus)
+            own, reasons = optimise_topics(paired, guide, data, options)
+            notes = _run_notes(own, reasons, "ELBO")
+            return _recorded(own, [own], summarise_topics(own), notes, model, repeatable, started)
         structure = structure_of(paired, data)
         if _separable(paired, guide, structure, options):
-            assert isinstance(guide, Guide)
+            assert isinstance(guide, Guide) and isinstance(data, Data)
             solution = _joined(
                 [solve(model, Data([scene]), options) for scene in data], guide, data
             )
@@ -65,6 +74,21 @@ def solution_of(
     summary = summarise(run)
     with run.scope():
         structure = structure_of(run.model, run.data)
+    reasons = objections(structure, run.guide) if options.loss is None else []
+    notes = _run_notes(run, reasons, type(stock_elbo(structure)).__name__)
+    notes += _truncation_notes(summary, structure)
+    return _recorded(run, runs, summary, notes, declared, options, started)
+
+
+def _recorded(
+    run: Run,
+    runs: list[Run],
+    summary: Summary,
+    notes: list[str],
+    declared: Program,
+    options: Options,
+    started: float,
+) -> Solution:
     return Solution(
         **vars(summary),
         **_fitted(run),
@@ -73,7 +97,7 @@ def solution_of(
         start_elbos=[each.level for each in runs],
         other_starts=[(_fitted(each)["params"], each.history) for each in runs if each is not run],
         converged=run.converged,
-        notes=_notes(run, summary, structure, options),
+        notes=notes,
         seconds=time.perf_counter() - started,
         declared=declared,
         options=options,
@@ -99,14 +123,15 @@ def restarts(solution: Solution) -> list[Solution]:
     ]
 
 
-def _notes(run: Run, summary: Summary, structure: Structure, options: Options) -> list[str]:
-    notes = []
-    reasons = objections(structure, run.guide)
-    if reasons and options.loss is None:
-        loss = type(stock_elbo(structure)).__name__
-        notes.append(f"fitted with the stock {loss}, which is slower, because {reasons[0]}")
+def _run_notes(run: Run, reasons: list[str], loss: str) -> list[str]:
+    notes = [f"fitted with the stock {loss}, which is slower, because {r}" for r in reasons[:1]]
     if not run.converged:
         notes.append(f"did not converge in {len(run.history)} steps: raise steps")
+    return notes
+
+
+def _truncation_notes(summary: Summary, structure: Structure) -> list[str]:
+    notes = []
     found = summary.likeliest()
     for image, labels in zip(structure.images, found.labels, strict=False):
         if len(np.unique(labels)) == image.size > 1:

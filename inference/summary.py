@@ -17,6 +17,7 @@ from dpyseg.inference.starts import Start
 from dpyseg.models.base import prefixed
 from dpyseg.models.reading import structure_of
 from dpyseg.models.structure import Structure
+from dpyseg.preprocessing.data import Data
 
 FAST_REPEATS = 6
 STOCK_REPEATS = 100
@@ -87,6 +88,8 @@ def summarise(run: Run, rough: bool = False) -> Summary:
 
 def _label_frequencies(run: Run, structure: Structure) -> list[torch.Tensor]:
     """From draws. A foreign model has labels if it calls them what the collection's models do."""
+    if not isinstance(run.data, Data):
+        return []
     names = [image.labels.name for image in structure.images]
     names = names or [prefix + "labels" for prefix, _ in prefixed(run.data)]
     if not all(

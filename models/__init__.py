@@ -12,12 +12,14 @@ from dpyseg.models.kernels import (
     Matern,
     SquaredExponential,
 )
+from dpyseg.models.rlda import RLDA
 from dpyseg.models.settings import Learned
 from dpyseg.models.sticks import DirichletProcess, PitmanYor
 
 __all__ = [
     "DPY",
     "HPY",
+    "RLDA",
     "Appearance",
     "ContourKernel",
     "DirichletProcess",

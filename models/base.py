@@ -51,7 +51,7 @@ def likelihood_weight(counts: Tensor, detail: float | None) -> float:
 class Simulation:
     """One draw from a model."""
 
-    data: Data  #: the given superpixels, with drawn histograms
+    data: Any  #: the given superpixels or documents, with drawn counts
     latents: dict[str, Tensor]  #: the drawn value of each latent site
 
 

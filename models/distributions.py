@@ -39,6 +39,18 @@ def log_multinomial_coefficient(counts: Tensor) -> Tensor:
     return (counts.sum(-1) + 1).lgamma() - (counts + 1).lgamma().sum(-1)
 
 
+def draw_counts(totals: Tensor, probs: Tensor, shape: Size) -> Tensor:
+    """Multinomial rows, as a chain of binomials: torch's own cannot vary the total by row."""
+    probs = probs.detach().double()
+    shares = probs / probs.flip(-1).cumsum(-1).flip(-1).clamp(min=1e-300)
+    left = totals.double().expand(shape[:-1])
+    columns = []
+    for share in shares.expand(shape).unbind(-1):
+        columns.append(torch.binomial(left, share))
+        left = left - columns[-1]
+    return torch.stack(columns, -1).to(totals.dtype)
+
+
 class Lazy(TorchDistribution):
     """A distribution that computes nothing until asked, and whose parameters broadcast."""
 
@@ -208,16 +220,8 @@ class WordCounts(Lazy):
         return Vindex(table.unsqueeze(-3))[..., self.classes, :]
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        # A chain of binomials, because torch's multinomial cannot vary the total by row.
-        shape = self._extended_shape(sample_shape)
-        probs = self._per_superpixel(self.appearance.detach()).double()
-        shares = probs / probs.flip(-1).cumsum(-1).flip(-1).clamp(min=1e-300)
-        left = self.totals.double().expand(shape[:-1])
-        columns = []
-        for share in shares.expand(shape).unbind(-1):
-            columns.append(torch.binomial(left, share))
-            left = left - columns[-1]
-        return torch.stack(columns, -1).to(self.totals.dtype)
+        probs = self._per_superpixel(self.appearance)
+        return draw_counts(self.totals, probs, self._extended_shape(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         log_probs = self._per_superpixel(self.appearance.clamp(min=1e-37).log())

@@ -28,10 +28,10 @@ class _Foreign(Exception):
     """The trace is not wired like any model of the collection."""
 
 
-_STRUCTURES: WeakKeyDictionary[Data, tuple[Program, Structure]] = WeakKeyDictionary()
+_STRUCTURES: WeakKeyDictionary[Any, tuple[Program, Structure]] = WeakKeyDictionary()
 
 
-def structure_of(model: Program, data: Data) -> Structure:
+def structure_of(model: Program, data: Any) -> Structure:
     """Run the model on the data and read its trace.
 
     A declaration is frozen, so it is read once unless it has parameters. Any other callable
@@ -77,7 +77,7 @@ def _read(sites: dict[str, Site], learned: bool, data: Data) -> Structure:
             observations.setdefault(source(site.prior.labels), []).append(histogram)
             used.add(site)
     images = [_read_image(labels, found, source) for labels, found in observations.items()]
-    if [image.labels.value.shape for image in images] != [(len(scene),) for scene in data]:
+    if not images or [i.labels.value.shape for i in images] != [(len(scene),) for scene in data]:
         raise _Foreign
     if len({(type(image.labels.prior), image.categories is None) for image in images}) > 1:
         raise _Foreign

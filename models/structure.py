@@ -14,10 +14,11 @@ from torch import Tensor
 from dpyseg.models.basis import Basis
 from dpyseg.models.distributions import log_multinomial_coefficient
 from dpyseg.models.randomness import seeded
+from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data
 
-#: A model or a guide.
-Program = Callable[[Data], Any]
+#: A model or a guide, which takes `Data` or a `Corpus`.
+Program = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +94,7 @@ class Structure:
         return list(dict.fromkeys(h.appearance for image in self.images for h in image.histograms))
 
 
-def trace_sites(model: Program, data: Data, seed: int) -> tuple[dict[str, Site], bool]:
+def trace_sites(model: Program, data: Data | Corpus, seed: int) -> tuple[dict[str, Site], bool]:
     """Run the model, unseen by outer handlers. Returns its sites, and whether it has parameters."""
     # Parameters stay visible to outer handlers, so that SVI can train them.
     with seeded(seed), poutine.block(hide_fn=lambda message: message["type"] != "param"):

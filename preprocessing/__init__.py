@@ -1,5 +1,6 @@
 """From pixels to contours, superpixels, their graph and their histograms."""
 
+from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data, Scene
 from dpyseg.preprocessing.features import HSV, Colour, Embedding, Feature, Pattern, Texture
 from dpyseg.preprocessing.graph import Graph
@@ -8,13 +9,16 @@ from dpyseg.preprocessing.picture import Picture
 from dpyseg.preprocessing.pipeline import preprocess
 from dpyseg.preprocessing.pretrained import Pretrained
 from dpyseg.preprocessing.reading import ImageError, read_image
+from dpyseg.preprocessing.sift import DenseSIFT
 from dpyseg.preprocessing.superpixels import Superpixels, Watershed
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
 __all__ = [
     "HSV",
     "Colour",
+    "Corpus",
     "Data",
+    "DenseSIFT",
     "Embedding",
     "Feature",
     "Graph",

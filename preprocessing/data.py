@@ -13,6 +13,16 @@ from dpyseg.preprocessing.picture import stretch
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
 
+def whole_counts(name: str, value: ArrayLike | Tensor) -> Tensor:
+    """As float32, checked."""
+    counts = (value if isinstance(value, Tensor) else torch.tensor(np.array(value))).float()
+    if counts.numel() and counts.min() < 0:
+        raise ValueError(f"{name} has negative counts")
+    if counts.frac().any():  # true of NaN and infinity too
+        raise ValueError(f"{name} must be whole numbers")
+    return counts
+
+
 @dataclass(frozen=True, eq=False)
 class Scene:
     """One image: its superpixel graph, and an (N, V) matrix of word counts per histogram."""
@@ -45,16 +55,12 @@ class Scene:
         return stretch(painted, self.size or painted.shape)
 
     def _checked(self, name: str, value: ArrayLike | Tensor) -> Tensor:
-        counts = (value if isinstance(value, Tensor) else torch.tensor(np.array(value))).float()
+        counts = whole_counts(f"counts[{name!r}]", value)
         if counts.ndim != 2 or len(counts) != len(self) or counts.shape[1] == 0:
             raise ValueError(
                 f"counts[{name!r}] needs a row for each of {len(self)} superpixels "
                 f"and a column per word, not shape {tuple(counts.shape)}"
             )
-        if (counts < 0).any():
-            raise ValueError(f"counts[{name!r}] has negative counts")
-        if (counts.frac() != 0).any():  # true of NaN and infinity too
-            raise ValueError(f"counts[{name!r}] must be whole numbers")
         return counts
 
 
@@ -85,6 +91,11 @@ class Data:
 
     def __getitem__(self, number: int) -> Scene:
         return self.scenes[number]
+
+    @property
+    def size(self) -> int:
+        """The superpixels of all images."""
+        return sum(map(len, self))
 
     def with_counts(self, counts: Sequence[Mapping[str, Tensor]]) -> "Data":
         """The same images with other counts."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from scipy.ndimage import gaussian_filter
@@ -20,6 +21,8 @@ class Feature(ABC):
     #: The number of words. Several numbers count as many vocabularies side by side, so that like
     #: descriptors share their coarse words even where their fine ones differ.
     words: int | tuple[int, ...] = 32
+    #: Set this if `describe` gives each word's share, so that there is nothing to quantise.
+    shares: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not all(isinstance(size, int) and 2 <= size <= MAX_WORDS for size in self.sizes):
@@ -88,5 +91,7 @@ class Pattern(Feature):
 class Embedding(Feature):
     """The contour network's embedding, in which the pixels of one segment lie close together."""
 
+    pretrained: bool = False  #: whether DINOv2-small guides the network
+
     def describe(self, picture: Picture) -> np.ndarray:
-        return picture.embedding
+        return picture.maps(self.pretrained).embedding

@@ -1,17 +1,21 @@
 """The small U-Net that finds contours. ``training/train_contours.py`` makes its weights."""
 
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-WEIGHTS = Path(__file__).with_name("contour_weights.npz")
 WIDTHS = (16, 32, 56, 80, 96)  # channels at strides 2, 4, 8, 16 and 32
 EMBEDDING_STRIDE = 4
 EMBEDDING_SIZE = 12
+TOKEN_STRIDE = 8
+TOKEN_SIZE = 384
+GUIDE_PATCHES = 782  # about this many of DINOv2's cover an image
 
 
 def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
@@ -20,39 +24,82 @@ def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
-class ContourNetwork(nn.Module):
-    """Predicts where people would draw a boundary, and which pixels they would group."""
+class Decoder(nn.Module):
+    """From features at five strides to contour logits (B, H, W) and an embedding (B, 12, H/4, W/4).
+
+    Two pixels at squared distance d in the embedding share a segment with probability exp(-d).
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        steps = list(zip(WIDTHS, WIDTHS[1:], strict=False))
-        self.enter = nn.ModuleList(
-            [_unit(3, WIDTHS[0], stride=2)]
-            + [nn.Sequential(nn.AvgPool2d(2), _unit(fine, coarse)) for fine, coarse in steps]
-        )
-        self.refine = nn.ModuleList(_unit(width, width) for width in WIDTHS)
-        self.narrow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in steps)
-        self.merge = nn.ModuleList(_unit(fine, fine) for fine, _ in steps)
+        self.narrow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in pairwise(WIDTHS))
+        self.merge = nn.ModuleList(_unit(width, width) for width in WIDTHS[:-1])
         self.contour = nn.Sequential(nn.Conv2d(WIDTHS[0], 4, 1), nn.PixelShuffle(2))
         self.embedding = nn.Conv2d(WIDTHS[1], EMBEDDING_SIZE, 1)
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Map (B, 3, H, W) RGB in [0, 1], with H and W multiples of 32, to two outputs.
+    def decode(self, levels: list[Tensor]) -> tuple[Tensor, Tensor]:
+        levels = list(levels)
+        for level in reversed(range(len(self.merge))):
+            context = self.narrow[level](levels[level + 1])
+            context = F.interpolate(context, scale_factor=2, mode="bilinear")
+            levels[level] = self.merge[level](levels[level] + context)
+        return self.contour(levels[0])[:, 0], self.embedding(levels[1])
 
-        They are contour logits (B, H, W) and an embedding (B, 12, H/4, W/4), in which two
-        pixels at squared distance d share a segment with probability exp(-d).
-        """
+
+class ContourNetwork(Decoder):
+    """Predicts where people would draw a boundary, and which pixels they would group."""
+
+    weights = Path(__file__).with_name("contour_weights.npz")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.enter = nn.ModuleList(
+            [_unit(3, WIDTHS[0], stride=2)]
+            + [nn.Sequential(nn.AvgPool2d(2), _unit(*widths)) for widths in pairwise(WIDTHS)]
+        )
+        self.refine = nn.ModuleList(_unit(width, width) for width in WIDTHS)
+
+    def encode(self, images: Tensor) -> list[Tensor]:
+        """The features of (B, 3, H, W) RGB in [0, 1], with H and W multiples of 32."""
         features = (images - 0.45) * 4
         levels = []
         for enter, refine in zip(self.enter, self.refine, strict=True):
             features = enter(features)
             features = features + refine(features)
             levels.append(features)
-        for level in reversed(range(len(self.merge))):
-            context = self.narrow[level](levels[level + 1])
-            context = F.interpolate(context, scale_factor=2, mode="bilinear")
-            levels[level] = self.merge[level](levels[level] + context)
-        return self.contour(levels[0])[:, 0], self.embedding(levels[1])
+        return levels
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.decode(self.encode(images))
+
+
+class GuidedDecoder(Decoder):
+    """A second decoder for the same encoder, which also sees DINOv2-small's patch features."""
+
+    weights = Path(__file__).with_name("guided_weights.npz")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.Dropout2d(0.15), nn.Conv2d(TOKEN_SIZE, 60, 1))
+        self.read = _unit(64, WIDTHS[2])
+        self.hints = nn.ModuleList(nn.Conv2d(WIDTHS[2], width, 1) for width in WIDTHS[1:4])
+
+    def forward(self, levels: list[Tensor], tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Decode the encoder's levels, given (B, 384, H/8, W/8) patch features."""
+        tokens = F.normalize(tokens, dim=1)
+        # How fast the features change means the same for any object, seen in training or not.
+        likeness = []
+        for r in (1, 2):
+            padded = F.pad(tokens, (r, r, r, r), "replicate")
+            likeness.append((padded[..., 2 * r :, r:-r] * padded[..., : -2 * r, r:-r]).sum(1))
+            likeness.append((padded[..., r:-r, 2 * r :] * padded[..., r:-r, : -2 * r]).sum(1))
+        content, change = self.project(tokens * TOKEN_SIZE**0.5), 1 - torch.stack(likeness, 1)
+        read = self.read(torch.cat([content, 8 * change], 1))
+        levels = list(levels)
+        for level, hint in enumerate(self.hints, 1):
+            size = levels[level].shape[2:]
+            levels[level] = levels[level] + F.interpolate(hint(read), size, mode="bilinear")
+        return self.decode(levels)
 
 
 def save_weights(network: nn.Module, path: Path) -> None:
@@ -63,10 +110,41 @@ def save_weights(network: nn.Module, path: Path) -> None:
 
 
 @cache
-def trained_network(path: Path = WEIGHTS) -> ContourNetwork:
-    """The network with its trained weights, ready for inference."""
+def trained(kind: type[ContourNetwork | GuidedDecoder]) -> Any:
+    """A network with its shipped weights, ready for inference."""
     with torch.random.fork_rng(devices=[]):  # initialising the layers draws random numbers
-        network = ContourNetwork().float()
-    with np.load(path, allow_pickle=False) as arrays:
+        network = kind().float()
+    with np.load(kind.weights, allow_pickle=False) as arrays:
         network.load_state_dict({name: torch.from_numpy(arrays[name]) for name in arrays})
     return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class Maps(NamedTuple):
+    #: (h, w): the predicted share of people who would draw a boundary at each pixel.
+    contours: np.ndarray
+    #: (h/4, w/4, 12): vectors that lie close together within a segment.
+    embedding: np.ndarray
+
+
+@torch.no_grad()
+def predict(rgb: np.ndarray, tokens: Tensor | None = None) -> Maps:
+    """The maps of (h, w, 3) uint8 pixels, guided by any (384, rows, columns) patch features."""
+    height, width = rgb.shape[:2]
+    padded = np.pad(rgb, ((0, -height % 32), (0, -width % 32), (0, 0)), "reflect")
+    network = trained(ContourNetwork)
+    levels = network.encode(torch.from_numpy(padded)[None].permute(0, 3, 1, 2).float() / 255)
+    if tokens is None:
+        logits, embedding = network.decode(levels)
+    else:  # the patches span the image without its padding
+        down, across = (
+            torch.arange(TOKEN_STRIDE / 2, wide, TOKEN_STRIDE, dtype=torch.float32) * 2 / own - 1
+            for wide, own in zip(padded.shape, (height, width), strict=False)
+        )
+        grid = torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)
+        tokens = F.grid_sample(tokens[None], grid[None], "bilinear", "reflection", False)
+        logits, embedding = trained(GuidedDecoder)(levels, tokens)
+    rows, columns = -(-height // EMBEDDING_STRIDE), -(-width // EMBEDDING_STRIDE)
+    return Maps(
+        F.sigmoid(logits[0, :height, :width]).numpy(),
+        embedding[0, :, :rows, :columns].permute(1, 2, 0).numpy(),
+    )

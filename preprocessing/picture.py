@@ -1,15 +1,15 @@
 """An image at the size at which it is worked on, and the maps derived from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-import torch
 from PIL import Image
-from torch.nn import functional as F
+from torch import Tensor
 
-from dpyseg.preprocessing.network import EMBEDDING_STRIDE, trained_network
+from dpyseg.preprocessing.network import GUIDE_PATCHES, Maps, predict
 from dpyseg.preprocessing.reading import ImageSource, name_of, read_image
+from dpyseg.preprocessing.transformer import DEFAULT_MODEL, patch_features
 
 WORKING_PIXELS = 481 * 321  # the scale at which the contour network was trained
 
@@ -21,6 +21,7 @@ class Picture:
     rgb: np.ndarray  #: (h, w, 3) uint8, at the working size
     size: tuple[int, int]  #: height and width of the input
     name: str = "image"
+    _patches: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def read(cls, source: ImageSource) -> "Picture":
@@ -32,28 +33,31 @@ class Picture:
         shrunk = Image.fromarray(rgb).resize(working, Image.Resampling.LANCZOS, reducing_gap=3)
         return cls(np.array(shrunk), (height, width), name_of(source))
 
+    def maps(self, pretrained: bool = False) -> Maps:
+        """What the contour network sees, alone or with the help of DINOv2-small."""
+        return self._guided_maps if pretrained else self._own_maps
+
     @property
     def contours(self) -> np.ndarray:
-        """(h, w): the predicted share of people who would draw a boundary at each pixel."""
-        return self._network_maps[0]
+        return self.maps().contours
 
     @property
     def embedding(self) -> np.ndarray:
-        """(h/4, w/4, 12): vectors that lie close together within a segment."""
-        return self._network_maps[1]
+        return self.maps().embedding
+
+    def patch_features(self, model: str, patches: int) -> Tensor:
+        """(D, rows, columns) from a pretrained transformer, worked out once."""
+        if (model, patches) not in self._patches:
+            self._patches[model, patches] = patch_features(self.rgb, model, patches)
+        return self._patches[model, patches]
 
     @cached_property
-    def _network_maps(self) -> tuple[np.ndarray, np.ndarray]:
-        height, width = self.rgb.shape[:2]
-        padded = np.pad(self.rgb, ((0, -height % 32), (0, -width % 32), (0, 0)), "reflect")
-        with torch.no_grad():
-            images = torch.from_numpy(padded)[None].permute(0, 3, 1, 2).float() / 255
-            logits, embedding = trained_network()(images)
-        rows, columns = -(-height // EMBEDDING_STRIDE), -(-width // EMBEDDING_STRIDE)
-        return (
-            F.sigmoid(logits[0, :height, :width]).numpy(),
-            embedding[0, :, :rows, :columns].permute(1, 2, 0).numpy(),
-        )
+    def _own_maps(self) -> Maps:
+        return predict(self.rgb)
+
+    @cached_property
+    def _guided_maps(self) -> Maps:
+        return predict(self.rgb, self.patch_features(DEFAULT_MODEL, GUIDE_PATCHES))
 
 
 def stretch(grid: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

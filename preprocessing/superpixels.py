@@ -36,8 +36,11 @@ class Superpixels(ABC):
 class Watershed(Superpixels):
     """Compact watershed on the network's contours. This is the default."""
 
+    pretrained: bool = False  #: whether DINOv2-small guides the network
+
     def __call__(self, picture: Picture) -> Graph:
-        return Graph.from_superpixels(flood(picture.contours, self.count), picture.contours)
+        contours = picture.maps(self.pretrained).contours
+        return Graph.from_superpixels(flood(contours, self.count), contours)
 
 
 def flood(contours: np.ndarray, count: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.features import Feature
@@ -71,6 +72,9 @@ class Vocabulary:
         steps = 10 if len(samples) == 1 else 25
         centres = {}
         for feature in features:
+            if feature.shares:
+                centres[feature.name] = np.eye(sum(feature.sizes), dtype=np.float32)
+                continue
             points = np.concatenate([sample[feature.name] for sample in samples])
             # Too few distinct points leave repeated centres, which are never the first nearest.
             levels = [
@@ -84,6 +88,9 @@ class Vocabulary:
         """(N, V) counts for each histogram."""
         counts = {}
         for feature in self.features:
+            if feature.shares:
+                counts[feature.name] = torch.from_numpy(_add_shares(grids[feature.name], graph))
+                continue
             levels = np.split(self.centres[feature.name], np.cumsum(feature.sizes)[:-1])
             columns = [_count_words(grids[feature.name], centres, graph) for centres in levels]
             counts[feature.name] = torch.from_numpy(np.hstack(columns))
@@ -95,3 +102,11 @@ def _count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndar
     word = nearest(grid.reshape(-1, grid.shape[2]), centres).reshape(grid.shape[:2])
     cells = graph.index * words + stretch(word, graph.index.shape)
     return np.bincount(cells.ravel(), minlength=len(graph) * words).reshape(-1, words)
+
+
+def _add_shares(grid: np.ndarray, graph: Graph) -> np.ndarray:
+    cells = stretch(np.arange(grid[..., 0].size).reshape(grid.shape[:2]), graph.index.shape)
+    pixels = np.ones(cells.size, np.float32), (graph.index.ravel(), cells.ravel())
+    overlaps = sparse.csr_array(pixels, shape=(len(graph), grid[..., 0].size))
+    # Rounding the running sum keeps each superpixel's total at its area.
+    return np.diff(np.rint((overlaps @ grid.reshape(-1, grid.shape[2])).cumsum(1)), prepend=0)

@@ -23,14 +23,16 @@ from dpyseg.preprocessing import (
 from dpyseg.preprocessing.cues import Cues, chi_squared, soft_textons
 from dpyseg.preprocessing.filters import filter_bank, filter_responses
 from dpyseg.preprocessing.merging import connected_segments, merge_by_contour
-from dpyseg.preprocessing.network import WEIGHTS
+from dpyseg.preprocessing.network import ContourNetwork, GuidedDecoder
 from dpyseg.preprocessing.normalized_cuts import pixel_affinities, smallest_eigenvectors
 
 
 def test_the_weights_are_small_plain_arrays():
-    assert WEIGHTS.stat().st_size < 1_500_000
-    with np.load(WEIGHTS, allow_pickle=False) as arrays:
-        assert all(np.isfinite(arrays[name]).all() for name in arrays)
+    files = [ContourNetwork.weights, GuidedDecoder.weights]
+    assert sum(file.stat().st_size for file in files) < 1_500_000
+    for file in files:
+        with np.load(file, allow_pickle=False) as arrays:
+            assert all(np.isfinite(arrays[name]).all() for name in arrays)
 
 
 def test_contours_lie_on_the_true_borders():
@@ -153,7 +155,7 @@ def test_eigenvectors_solve_the_generalised_problem():
 
 
 def test_the_thesis_preprocessing_needs_no_weights(monkeypatch, photo):
-    monkeypatch.delattr(picture, "trained_network")
+    monkeypatch.delattr(picture, "trained")
     assert dpyseg.segment(photo, superpixels=NormalizedCuts(200)).count > 1
 
 
@@ -193,7 +195,7 @@ def test_bad_arrays_are_refused(pixels, message):
 
 
 def test_preprocessing_draws_nothing_from_torch(photo):
-    picture.trained_network.cache_clear()
+    picture.trained.cache_clear()
     state = torch.get_rng_state()
     dpyseg.preprocess(photo)
     assert torch.get_rng_state().equal(state)

@@ -3,7 +3,8 @@
     python training/train_contours.py BSDS500_FOLDER
 
 The folder holds `images/train` and `groundTruth/train`. The weights replace the shipped ones
-unless `--out` names another file.
+unless `--out` names another file. `--guided` trains the decoder that `--pretrained` uses, on top
+of the shipped network; train it again whenever that changes.
 """
 
 import argparse
@@ -20,7 +21,16 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import trange
 
-from dpyseg.preprocessing.network import EMBEDDING_STRIDE, WEIGHTS, ContourNetwork, save_weights
+from dpyseg.preprocessing.network import (
+    EMBEDDING_STRIDE,
+    GUIDE_PATCHES,
+    TOKEN_STRIDE,
+    ContourNetwork,
+    GuidedDecoder,
+    save_weights,
+    trained,
+)
+from dpyseg.preprocessing.transformer import DEFAULT_MODEL, patch_features
 
 CROP = 192
 BATCH = 6
@@ -32,9 +42,10 @@ EMBEDDING_LOSS_WEIGHT = 0.15
 class Example:
     planes: Tensor  # (4, H, W): RGB, and the share of people who drew a boundary within a pixel
     segments: Tensor  # (people, H, W)
+    tokens: list[Tensor]  # for the guided decoder, patch features of the image and of its mirror
 
 
-def load_examples(folder: Path) -> list[Example]:
+def load_examples(folder: Path, guided: bool) -> list[Example]:
     examples = []
     for path in sorted((folder / "groundTruth/train").glob("*.mat")):
         people = loadmat(path)["groundTruth"][0]
@@ -45,7 +56,11 @@ def load_examples(folder: Path) -> list[Example]:
         target = F.max_pool2d(lines, 3, stride=1, padding=1).mean(0, keepdim=True)
         pixels = np.array(Image.open(folder / f"images/train/{path.stem}.jpg"))
         rgb = torch.from_numpy(pixels).permute(2, 0, 1) / 255
-        examples.append(Example(torch.cat([rgb, target]), segments))
+        tokens = []
+        if guided:
+            mirrored = patch_features(pixels[:, ::-1], DEFAULT_MODEL, GUIDE_PATCHES).flip(-1)
+            tokens = [patch_features(pixels, DEFAULT_MODEL, GUIDE_PATCHES), mirrored]
+        examples.append(Example(torch.cat([rgb, target]), segments, tokens))
     if not examples:
         raise SystemExit(f"{folder}: no .mat files in groundTruth/train")
     return examples
@@ -76,19 +91,34 @@ def recolour(rgb: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 def random_crop(example: Example, rng: np.random.Generator) -> tuple[Tensor, ...]:
-    """A crop, its contour target, some embedding cells, and how often people group each pair."""
+    """A crop, its contour target, some embedding cells, and how often people group each pair.
+
+    Its patch features follow, if the example has any.
+    """
     grid = random_grid(example.planes.shape[1], example.planes.shape[2], rng)
     planes = F.grid_sample(example.planes[None], grid, "bilinear", "reflection", False)[0]
     cells = torch.from_numpy(rng.choice((CROP // EMBEDDING_STRIDE) ** 2, POINTS, replace=False))
     centres = F.avg_pool2d(grid[0].permute(2, 0, 1), EMBEDDING_STRIDE).flatten(1).T[cells]
     ids = F.grid_sample(example.segments[None], centres[None, None], "nearest", "reflection", False)
     together = (ids[0] == ids[0].mT).float().mean(0)
-    return recolour(planes[:3], rng), planes[3].clamp(0, 1), cells, together
+    crop = (recolour(planes[:3], rng), planes[3].clamp(0, 1), cells, together)
+    if not example.tokens:
+        return crop
+    coarse = F.avg_pool2d(grid.permute(0, 3, 1, 2), TOKEN_STRIDE).permute(0, 2, 3, 1)
+    tokens = example.tokens[rng.integers(2)][None]
+    return (*crop, F.grid_sample(tokens, coarse, "bilinear", "reflection", False)[0])
 
 
-def batch_loss(network: ContourNetwork, crops: list[tuple[Tensor, ...]]) -> Tensor:
-    images, targets, cells, together = map(torch.stack, zip(*crops, strict=True))
-    logits, embedding = network(images.contiguous(memory_format=torch.channels_last))
+def batch_loss(
+    network: ContourNetwork | GuidedDecoder, crops: list[tuple[Tensor, ...]], bf16: bool
+) -> Tensor:
+    images, targets, cells, together, *tokens = map(torch.stack, zip(*crops, strict=True))
+    images, *tokens = (x.contiguous(memory_format=torch.channels_last) for x in (images, *tokens))
+    with torch.autocast("cpu", enabled=bf16):
+        outputs = (
+            network(trained(ContourNetwork).encode(images), *tokens) if tokens else network(images)
+        )
+    logits, embedding = (output.float() for output in outputs)
     points = embedding.flatten(2).mT.take_along_dim(cells[..., None], dim=1)
     norms = points.square().sum(-1, keepdim=True)
     distance = (norms + norms.mT - 2 * points @ points.mT).clamp(min=0) + 0.01
@@ -97,19 +127,31 @@ def batch_loss(network: ContourNetwork, crops: list[tuple[Tensor, ...]]) -> Tens
     return contours + EMBEDDING_LOSS_WEIGHT * grouping.mean()
 
 
-def train(examples: list[Example], steps: int, out: Path) -> None:
+def untrained(guided: bool) -> ContourNetwork | GuidedDecoder:
+    if guided:  # it begins as the plain decoder
+        decoder = GuidedDecoder()
+        decoder.load_state_dict(trained(ContourNetwork).state_dict(), strict=False)
+        for parameter in decoder.hints.parameters():
+            parameter.data.mul_(0.1)
+        return decoder
+    network = ContourNetwork()
+    network.get_parameter("contour.0.bias").data.fill_(-3.0)  # about one pixel in 20 is on a boundary
+    network.embedding.weight.data.mul_(0.3)
+    return network
+
+
+def train(folder: Path, guided: bool, steps: int | None, bf16: bool, out: Path | None) -> None:
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
-    network = ContourNetwork().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    network.contour[0].bias.data.fill_(-3.0)  # about one pixel in 20 is on a boundary
-    network.embedding.weight.data.mul_(0.3)
+    examples, steps = load_examples(folder, guided), steps or (4000 if guided else 16000)
+    network = untrained(guided).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(0.995), use_buffers=True)
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, steps, pct_start=0.04)
     progress = trange(1, steps + 1, mininterval=10)
     for step in progress:
         crops = [random_crop(examples[i], rng) for i in rng.choice(len(examples), BATCH)]
-        loss = batch_loss(network, crops)
+        loss = batch_loss(network, crops, bf16)
         optimiser.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5)
@@ -118,13 +160,14 @@ def train(examples: list[Example], steps: int, out: Path) -> None:
         average.update_parameters(network)
         progress.set_postfix(loss=loss.item(), refresh=False)
         if step % 500 == 0 or step == steps:
-            save_weights(average.module, out)
+            save_weights(average.module, out or network.weights)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train the contour network on BSDS500 `train`.")
-    parser.add_argument("bsds500", type=Path)
-    parser.add_argument("--steps", type=int, default=16000)
-    parser.add_argument("--out", type=Path, default=WEIGHTS)
-    arguments = parser.parse_args()
-    train(load_examples(arguments.bsds500), arguments.steps, arguments.out)
+    parser.add_argument("folder", type=Path, metavar="BSDS500")
+    parser.add_argument("--guided", action="store_true")
+    parser.add_argument("--steps", type=int, help="default 16,000, or 4,000 with --guided")
+    parser.add_argument("--bf16", action="store_true", help="faster where the processor has it")
+    parser.add_argument("--out", type=Path)
+    train(**vars(parser.parse_args()))

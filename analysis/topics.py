@@ -1,0 +1,67 @@
+"""What a fitted topic model says of documents, and checks on it."""
+
+from collections.abc import Sequence
+
+import pyro
+import torch
+from torch import Tensor
+
+from dpyseg.analysis.diagnosis import Diagnosis, Finding, terms_finding
+from dpyseg.guides import RLDAGuide
+from dpyseg.guides.family import prior_concentration
+from dpyseg.guides.topic_table import TopicTable, geometric_mean
+from dpyseg.inference.solution import Solution
+from dpyseg.preprocessing import Corpus
+
+CERTAIN = 1e9  # the pseudo-count that stands for a topic which was given
+UNUSED = 0.01  # of an even share of the tokens
+ITERATIONS = 30
+
+
+@torch.no_grad()
+def layers_of(fit: Solution) -> tuple[list[Tensor], Tensor]:
+    """The Dirichlet parameters of each layer's topics, and (T_L,) alpha."""
+    assert isinstance(fit.guide, RLDAGuide)
+    with pyro.get_param_store().scope():
+        structure = fit.guide.structure(fit.data.batch(slice(1)))
+    layers = [
+        CERTAIN * site.value + 1e-9 if site.observed else fit.params[f"{site.name}.concentration"]
+        for site in structure.layers
+    ]
+    return layers, prior_concentration(structure.mixtures)[0].detach()
+
+
+def mixtures_of(layers: Sequence[Tensor], alpha: Tensor | float, corpus: Corpus) -> Tensor:
+    """(D, T_L): the posterior mean of each document's theta."""
+    table = TopicTable([geometric_mean(layer) for layer in layers])
+    parts = corpus.counts.flatten(1).split(1024)
+    counts = alpha + torch.cat([table.top_counts(part, alpha, ITERATIONS) for part in parts])
+    return counts / counts.sum(1, keepdim=True)
+
+
+def perplexity(
+    layers: Sequence[Tensor], alpha: Tensor | float, seen: Corpus, hidden: Corpus
+) -> float:
+    """exp(-mean ln p) of the hidden tokens, under the mixtures that the seen ones give."""
+    if not hidden.counts.any():
+        raise ValueError("the corpus has too few tokens to hold any out")
+    means = TopicTable([layer / layer.sum(1, keepdim=True) for layer in layers])
+    total = means.log_evidence(hidden.counts.flatten(1), mixtures_of(layers, alpha, seen))
+    return (-total / hidden.counts.sum(dtype=torch.float64)).exp().item()
+
+
+def diagnose_topics(fit: Solution) -> Diagnosis:
+    steps = len(fit.history)
+    if fit.converged:
+        convergence = Finding("convergence", "ok", f"It converged in {steps} steps.")
+    else:
+        message = f"It had not converged after {steps} steps. Raise steps."
+        convergence = Finding("convergence", "problem", message)
+    tokens = [(layer - layer.amin(1, keepdim=True)).sum(1) for layer in layers_of(fit)[0]]
+    unused = [int((each < UNUSED * each.mean()).sum()) for each in tokens]
+    message = f"The unused topics in each layer, from the bottom, are {unused}."
+    usage = Finding("topics", "note", message + " Fewer would do." * any(unused))
+    message = "There was one start. Fit with other seeds, and compare."
+    findings = (convergence, terms_finding(fit), usage, Finding("restarts", "not checked", message))
+    importance = Finding("importance", "not checked", "Pareto k is not estimated for a corpus.")
+    return Diagnosis(findings, importance, None)
