@@ -2,14 +2,24 @@
 
 import numpy as np
 from skimage.color import hsv2rgb
-from skimage.segmentation import find_boundaries
 
 
 def colours(labels: np.ndarray) -> np.ndarray:
     """(H, W, 3) uint8: one colour per id. Hues a golden angle apart keep near ids distinct."""
-    ids = np.arange(labels.max() + 1)
+    ids = np.arange(labels.max() + 2)
     hsv = np.stack([(0.58 + 0.382 * ids) % 1, 0.75 - 0.15 * (ids % 3), 0.95 - 0.2 * (ids % 2)], -1)
+    hsv[-1] = 0, 0, 1  # white where there is no segment
     return (255 * hsv2rgb(hsv)).astype(np.uint8)[labels]
+
+
+def borders(labels: np.ndarray) -> np.ndarray:
+    """(H, W): the pixels on either side of a border between two segments."""
+    found = np.zeros(labels.shape, bool)
+    for near, far in ((np.s_[:-1], np.s_[1:]), (np.s_[:, :-1], np.s_[:, 1:])):
+        apart = (labels[near] != labels[far]) & (np.minimum(labels[near], labels[far]) >= 0)
+        found[near] |= apart
+        found[far] |= apart
+    return found
 
 
 def overlay(rgb: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -17,5 +27,5 @@ def overlay(rgb: np.ndarray, labels: np.ndarray) -> np.ndarray:
     tinted = (0.2 * rgb + 0.35 * rgb.mean(-1, keepdims=True) + 0.45 * colours(labels)).astype(
         np.uint8
     )
-    tinted[find_boundaries(labels)] = 255
+    tinted[borders(labels) | (labels < 0)] = 255
     return tinted

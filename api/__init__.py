@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dpyseg.fitting import FitWarning as FitWarning
     from dpyseg.fitting import fit as fit
     from dpyseg.inference.gibbs import gibbs as gibbs
+    from dpyseg.preprocessing import NO_SEGMENT as NO_SEGMENT
     from dpyseg.preprocessing import ImageError as ImageError
     from dpyseg.preprocessing import preprocess as preprocess
     from dpyseg.segmenting import Segmentation as Segmentation
@@ -38,6 +39,7 @@ _HOMES = {
     "FitWarning": "fitting",
     "FormatError": "archive",
     "ImageError": "preprocessing",
+    "NO_SEGMENT": "preprocessing",
     "Segmentation": "segmenting",
     "TopicFeatures": "estimator",
     "TopicFit": "topics",

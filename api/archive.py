@@ -84,13 +84,16 @@ def tensors(arrays: Arrays) -> dict[str, Tensor]:
 
 def scene_arrays(scene: Scene) -> dict[str, Any]:
     """A scene without its pixels."""
-    graph = vars(scene.graph) | {"index": scene.graph.index.astype(np.uint16)}
+    graph = vars(scene.graph) | {"index": scene.graph.index.astype(np.uint16)}  # -1 wraps
     size = {"size": np.array(scene.size or scene.graph.index.shape)}
+    size |= {} if scene.mask is None else {"mask": scene.mask}
     return size | nested("graph", graph) | nested("counts", scene.counts)
 
 
 def scene_from(arrays: Arrays) -> Scene:
     graph = under("graph", arrays)
-    graph["index"] = graph["index"].astype(np.int32)
+    graph["index"] = (graph["index"] + np.uint16(1)).astype(np.int32) - 1
     height, width = arrays["size"].tolist()
-    return Scene(Graph(**graph), tensors(under("counts", arrays)), (height, width))
+    return Scene(
+        Graph(**graph), tensors(under("counts", arrays)), (height, width), mask=arrays.get("mask")
+    )

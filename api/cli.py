@@ -44,6 +44,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_images(segment, out="labels/, overlays/ and summary.json")
     _add_preprocessing(segment)
     _add_detail(segment)
+    _add_jobs(segment)
+    _add_device(segment)
     segment.add_argument(
         "--uncertainty", action="store_true", help="also write boundaries/ and uncertainty/"
     )
@@ -58,17 +60,19 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         help="from about 0.02 (many narrow categories) to 0.5 (few broad ones); default 0.2",
     )
-    add("--jobs", type=int, help="local processes; default up to 4, for 64 images or more")
+    _add_jobs(discover)
     add("--scheduler", metavar="ADDRESS", help="a Dask scheduler whose workers see the same files")
 
     label = command("label", "label new photographs with discovered categories")
     label.add_argument("model", type=Path, help="the model.npz that discover wrote")
     _add_images(label, out="labels/, overlays/ and summary.json")
+    _add_jobs(label)
 
     compare = command("compare", "fit several models to the same photographs and rank them")
     _add_images(compare)
     _add_preprocessing(compare)
     _add_detail(compare)
+    _add_device(compare)
     add = compare.add_argument
     add(
         "--models",
@@ -116,6 +120,10 @@ def _add_features(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="FILE.npz", help="gets features and paths")
     add("--step", type=int, default=1, help="2 is four times as fast, and less accurate; default 1")
     _add_device(extract)
+
+
+def _add_jobs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--jobs", type=int, help="local processes; default one a core, up to 8")
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from dpyseg.archive import write_archive
 from dpyseg.declarations import to_json, vocabulary_parts
@@ -18,16 +17,19 @@ from dpyseg.inference.options import Options
 from dpyseg.inference.solution import solution_of
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.randomness import seeded
-from dpyseg.preprocessing import Data, Vocabulary, preprocess, read_image
-from dpyseg.preprocessing.reading import ImageError, ImageSource
+from dpyseg.preprocessing import Data, Vocabulary, preprocess
+from dpyseg.preprocessing.reading import ImageError, ImageSource, read_pixels
 from dpyseg.workers import alone
 
 
 def digest_of(image: ImageSource) -> str:
     """Identifies an image by its content."""
-    if isinstance(image, np.ndarray | Image.Image):
-        pixels = read_image(image)
-        return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()
+    if not isinstance(image, str | os.PathLike):
+        pixels = read_pixels(image)
+        mask = b"" if pixels.mask is None else pixels.mask.tobytes()
+        return hashlib.sha256(
+            repr(pixels.rgb.shape).encode() + pixels.rgb.tobytes() + mask
+        ).hexdigest()
     try:
         with Path(image).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -36,7 +38,7 @@ def digest_of(image: ImageSource) -> str:
 
 
 def seed_of(seed: int, digest: str, epoch: int | None = None) -> int:
-    """The seed of one visit to one image, whichever process makes it. Labelling has no epoch."""
+    """The seed of one visit to one image, whichever process makes it."""
     return int(hashlib.sha256(f"{seed} {digest} {epoch}".encode()).hexdigest()[:15], 16)
 
 
@@ -49,18 +51,20 @@ class Collection:
     shared: Shared = field(repr=False)
     seed: int = 0
 
-    def label(self, image: ImageSource) -> np.ndarray:
+    def label(self, image: ImageSource, mask: np.ndarray | None = None) -> np.ndarray:
         """(H, W): the category of each pixel of an image, in this collection's ids."""
-        return self.fit(image).categories[0]
+        pixels = read_pixels(image, mask)
+        fit = self.fit(pixels)
+        return fit.data[0].paint(fit.class_probs()[0].argmax(1), pixels.rgb)
 
     def fit(self, image: ImageSource) -> Fit:
         """Fit one image's regions with the categories held as they are."""
         with alone():
-            return self.fit_data(preprocess(image, vocabulary=self.vocabulary), digest_of(image))
+            return self.fit_data(preprocess(image, vocabulary=self.vocabulary))
 
-    def fit_data(self, data: Data, digest: str) -> Fit:
+    def fit_data(self, data: Data) -> Fit:
         """As `fit`, for one image that is already preprocessed."""
-        started, seed = time.perf_counter(), seed_of(self.seed, digest)
+        started, seed = time.perf_counter(), self.seed
         run = fit_locally(self.model, self.shared, data, seed)
         with seeded(seed):
             return Fit(**vars(solution_of(run, [run], self.model, Options(seed=seed), started)))

@@ -14,7 +14,7 @@ from typing import Any
 from dpyseg import tasks
 from dpyseg.collection import Collection
 from dpyseg.discovery import Discovery
-from dpyseg.files import find_images, write_json
+from dpyseg.files import check_results, find_images, result_folders, write_json
 from dpyseg.fitting import FitWarning
 from dpyseg.inference.options import check_seed
 from dpyseg.inference.stochastic import Schedule
@@ -112,6 +112,8 @@ def discover(
         check_count(name, value, 10**6)
     folder = None if out is None else Path(out).absolute()
     named = _named(images, folder)
+    if folder:
+        check_results(folder, named)
     if features is None and pretrained:
         features = ()  # beside pretrained words, the others only blur the categories
     elif features is None:
@@ -149,10 +151,6 @@ def discover(
     if len(result.shares) == declared.category_truncation > 1:
         warnings.warn("ran out of categories: raise category_truncation", FitWarning, stacklevel=2)
     return result
-
-
-def result_folders(out: Path) -> list[Path]:
-    return [out / name for name in ("labels", "overlays", "boundaries", "uncertainty", "cache")]
 
 
 def _named(images: Images, out: Path | None) -> dict[str, ImageSource]:

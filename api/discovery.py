@@ -47,7 +47,8 @@ class Discovery:
         if isinstance(image, str) and image not in self.names:
             raise KeyError(f"no image is called {image!r}; the first is {self.names[0]!r}")
         number = self.names.index(image) if isinstance(image, str) else image
-        return self.scenes(self.items[number])[0].paint(self.labelled[number].categories)
+        item = self.items[number]
+        return tasks.painted(self.scenes(item)[0], self.labelled[number].categories, item)
 
     def save(self, path: str | os.PathLike) -> None:
         """Save the collection, for `dpyseg.load`."""
@@ -76,7 +77,7 @@ class Discovery:
 
     def _shown(self, number: int) -> Shown:
         item = self.items[number]
-        categories = self.labelled[number].categories[self.scenes(item)[0].graph.index]
+        categories = self.scenes(item)[0].graph.spread(self.labelled[number].categories)
         return Shown(item.name, Picture.read(item.source).rgb, categories)
 
     def __repr__(self) -> str:

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from dpyseg.archive import Arrays, nested, tensors, under, write_archive
 from dpyseg.declarations import from_json, to_json
 from dpyseg.guides.topic_table import TopicTable, geometric_mean
+from dpyseg.inference.options import check_device
 from dpyseg.inference.topic_run import ITERATIONS, fed_forward
 from dpyseg.models.settings import check_count
 from dpyseg.preprocessing import DenseSIFT, Feature, Picture
@@ -53,7 +54,7 @@ class Extractor:
         return tuple(map(len, self.layers))
 
     def to(self, device: str | torch.device) -> "Extractor":
-        return replace(self, layers=[layer.to(device) for layer in self.layers])
+        return replace(self, layers=[layer.to(check_device(device)) for layer in self.layers])
 
     def __call__(self, image: ImageSource) -> np.ndarray:
         """(21 sum(sizes),): for each layer, the roots of its largest activations in a pyramid.

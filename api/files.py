@@ -5,18 +5,24 @@ import sys
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from tqdm import tqdm
 
-# HEIC is listed although Pillow cannot read it alone, so that it is reported and not passed over.
-_FORMATS = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
+from dpyseg.preprocessing.decoding import open_image
+
+_FORMATS = "avif bmp gif heic heif hif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
 IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in _FORMATS.split())
+
+
+def result_folders(out: Path) -> list[Path]:
+    return [out / name for name in ("labels", "overlays", "boundaries", "uncertainty", "cache")]
 
 
 def find_images(
@@ -68,8 +74,17 @@ def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
         if path.is_dir():
             if path.resolve() not in skipped:
                 yield from _walk(path, skipped | {folder.resolve()})  # a link may lead back up
-        elif path.suffix.lower() in IMAGE_SUFFIXES:
+        elif path.suffix.lower() in IMAGE_SUFFIXES or _is_misnamed_image(path):
             yield path
+
+
+def _is_misnamed_image(path: Path) -> bool:
+    """Cameras' raw files begin as TIFF does, so a TIFF counts only if it has no suffix."""
+    with suppress(OSError, ValueError, SyntaxError):
+        if path.is_file():
+            with open_image(path) as image:
+                return image.format != "TIFF" or not path.suffix
+    return False
 
 
 def say(message: str) -> None:
@@ -84,6 +99,25 @@ def check_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(folder)) from error
+
+
+def check_results(out: Path, names: Iterable[str]) -> dict[str, Any]:
+    """Check that results can go here and would replace nothing else. Returns any old summary."""
+    path = out / "summary.json"
+    try:
+        summary = json.loads(path.read_bytes()) if path.exists() else {"images": {}}
+        summary = summary | {"images": dict(summary["images"])}
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{path} was not written by dpyseg: move it, or choose another --out"
+        ) from error
+    for name in names:
+        path = out / "labels" / f"{name}.png"
+        if name not in summary["images"] and path.exists() and label_record(path) is None:
+            raise ValueError(f"{path} was not written by dpyseg: move it, or choose another --out")
+    for folder in (out, out / "labels"):
+        check_writable(folder)
+    return summary
 
 
 def check_output_file(out: Path, inputs: Sequence[Path]) -> None:
@@ -103,13 +137,36 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
         with partial.open("wb") as file:
             yield file
         partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_labels(path: Path, labels: np.ndarray) -> None:
+def remove_partial_files(folders: Iterable[Path], before: float) -> None:
+    """Those that a killed run left. The first folder is not searched below itself."""
+    for number, folder in enumerate(folders):
+        for path in folder.glob("**/" * bool(number) + "." + "[0-9a-f]" * 32 + ".partial"):
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < before:
+                    path.unlink()
+
+
+def write_labels(path: Path, labels: np.ndarray, record: str = "{}") -> None:
+    """A 16-bit PNG, in which -1 becomes 65535, marked as dpyseg's by a JSON record."""
+    info = PngInfo()
+    info.add_text("dpyseg", record)
     with atomically(path) as file:
-        Image.fromarray(labels.astype(np.uint16)).save(file, "PNG", compress_level=3)
+        Image.fromarray(labels.astype(np.uint16)).save(file, "PNG", compress_level=1, pnginfo=info)
+
+
+def label_record(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or damaged, or is not dpyseg's."""
+    with suppress(OSError, ValueError, KeyError, SyntaxError, TypeError), open_image(path) as image:
+        record = dict(json.loads(image.info["dpyseg"]))
+        image.verify()
+        return record
+    return None
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

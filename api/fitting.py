@@ -17,7 +17,7 @@ from dpyseg.guides import RLDAGuide
 from dpyseg.guides.family import Family
 from dpyseg.inference.draws import draw
 from dpyseg.inference.local import check_shareable, shared_of
-from dpyseg.inference.options import Init, Options, check_seed
+from dpyseg.inference.options import Init, Options, check_device, check_seed
 from dpyseg.inference.run import Callback
 from dpyseg.inference.solution import Solution, restarts, solve
 from dpyseg.models.hierarchical import HierarchicalModel
@@ -191,7 +191,9 @@ def fit(
         callback=callback,
         seed=seed,
     )
-    result = Fit.of(**vars(solve(model, data if device is None else data.to(device), options)))
+    result = Fit.of(
+        **vars(solve(model, data if device is None else data.to(check_device(device)), options))
+    )
     for note in result.notes:
         warnings.warn(note, FitWarning, stacklevel=2)
     return result

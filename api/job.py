@@ -88,7 +88,9 @@ class Job:
         self, items: list[Item], scenes: Scenes, model: HierarchicalModel, schedule: Schedule
     ) -> Progress:
         """Take the global steps that the checkpoint has not already taken."""
-        key = key_of(scenes.folder.name, model, schedule, [item.digest for item in items])
+        key = key_of(
+            scenes.folder.name, model, schedule, [item.digest for item in items], fitted=True
+        )
         checkpoint = self.cache / f"checkpoint-{key}.npz"
         state = load_checkpoint(checkpoint) or self._begin(items, scenes, model, schedule)
         done = len(state.history)

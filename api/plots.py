@@ -33,7 +33,7 @@ def _canvas(
 
 
 def _show(ax: Axes, scene: Scene, ids: np.ndarray, title: str, on_pixels: bool = True) -> None:
-    labels = ids[scene.graph.index]
+    labels = scene.graph.spread(ids)
     ax.imshow(
         pictures.overlay(scene.rgb, labels)
         if on_pixels and scene.rgb is not None
@@ -95,9 +95,9 @@ def layers(fit: Fit, count: int = 4, image: int = 0, axes: Sequence[Axes] | None
         values = values @ own.basis.loadings.cpu().numpy().T
     figure, flat = _canvas(axes, min(count, len(thresholds)), (3.2, 2.6))
     for depth, (ax, threshold, layer) in enumerate(zip(flat, thresholds, values, strict=False)):
-        field = layer[scene.graph.index]
+        field = scene.graph.spread(layer, np.nan)
         shown = ax.imshow(field, cmap="RdBu_r", vmin=threshold - 2, vmax=threshold + 2)
-        if field.min() < threshold < field.max() and min(field.shape) > 1:
+        if layer.min() < threshold < layer.max() and min(field.shape) > 1:
             ax.contour(field, [threshold], colors="k", linewidths=0.8, linestyles="solid")
         figure.colorbar(shown, ax=ax, shrink=0.6).ax.axhline(threshold, color="k")
         ax.set(title=f"Layer {depth}, threshold {threshold:.1f}", xticks=[], yticks=[])

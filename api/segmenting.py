@@ -6,18 +6,17 @@ from functools import cached_property
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from skimage.segmentation import find_boundaries
 
 from dpyseg.analysis.metrics import agreement
+from dpyseg.analysis.pictures import borders
 from dpyseg.fitting import Fit, fit
 from dpyseg.inference.ensemble import SMALLEST_SEGMENT, Ensemble, disputed_share, looks_of
 from dpyseg.inference.options import check_seed
 from dpyseg.models import DPY, Model
 from dpyseg.models.settings import check_count
-from dpyseg.preprocessing import Scene, Superpixels, Watershed, preprocess
+from dpyseg.preprocessing import NO_SEGMENT, Scene, Superpixels, Watershed, preprocess
 from dpyseg.preprocessing.merging import connected_segments
-from dpyseg.preprocessing.picture import stretch
-from dpyseg.preprocessing.reading import ImageSource
+from dpyseg.preprocessing.reading import ImageSource, read_pixels
 
 DRAWS = 128  # behind each calibrated summary
 DISTINCT = 0.1  # bits of variation of information between two alternatives
@@ -33,11 +32,15 @@ class Segmentation:
     """The segments of one image, and the fit behind them."""
 
     fit: Fit
+    rgb: np.ndarray | None = None  #: the input's pixels, whose edges enlarged borders follow
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """(H, W) at the input's size: connected segments, numbered from 0, the largest first."""
-        return self.fit.data[0].paint(self.assignments)
+        """(H, W) at the input's size: connected segments, numbered from 0, the largest first.
+
+        Masked and fully transparent pixels have `NO_SEGMENT`, which is -1.
+        """
+        return self.fit.data[0].paint(self.assignments, self.rgb)
 
     @cached_property
     def assignments(self) -> np.ndarray:
@@ -54,15 +57,15 @@ class Segmentation:
         check_count("count", count, 10**5)
         check_seed(seed)
         return np.stack(
-            [self.fit.data[0].paint(draw) for draw in self._ensemble.draws(count, seed)]
+            [self.fit.data[0].paint(draw, self.rgb) for draw in self._ensemble.draws(count, seed)]
         )
 
     @cached_property
     def boundary_probability(self) -> np.ndarray:
         """(H, W): on the borders between superpixels, the calibrated chance of a boundary."""
         scene = self.fit.data[0]
-        shares = np.mean([find_boundaries(draw[scene.graph.index]) for draw in self._draws], 0)
-        return stretch(shares.astype(np.float32), self.labels.shape)
+        times = sum(borders(scene.graph.spread(draw)).astype(np.float32) for draw in self._draws)
+        return scene.place(np.asarray(times) / len(self._draws), 0)
 
     @cached_property
     def uncertainty(self) -> np.ndarray:
@@ -76,19 +79,19 @@ class Segmentation:
 
     def same_segment(self, first: ArrayLike, second: ArrayLike) -> np.ndarray:
         """The calibrated chance that two pixels, or (..., 2) arrays of them, share a segment."""
-        index, sides = self.fit.data[0].graph.index, []
+        index, sides = self._superpixels, []
         for pixels in np.broadcast_arrays(first, second):
             if (
                 pixels.shape[-1:] != (2,)
                 or pixels.dtype.kind not in "iu"
-                or not ((pixels >= 0) & (pixels < self.labels.shape)).all()
+                or not ((pixels >= 0) & (pixels < index.shape)).all()
             ):
-                raise ValueError(f"a pixel is a whole (row, column) within {self.labels.shape}")
-            cells = (2 * pixels.astype(int) + 1) * index.shape // (2 * np.array(self.labels.shape))
-            sides.append(index[cells[..., 0], cells[..., 1]])
-        return np.add.reduce(
+                raise ValueError(f"a pixel is a whole (row, column) within {index.shape}")
+            sides.append(index[pixels[..., 0], pixels[..., 1]])
+        joined = np.add.reduce(
             [draw[sides[0]] == draw[sides[1]] for draw in self._draws], dtype=int
-        ) / len(self._draws)
+        )
+        return joined * (np.minimum(*sides) >= 0) / len(self._draws)
 
     @cached_property
     def count_distribution(self) -> dict[int, float]:
@@ -99,16 +102,22 @@ class Segmentation:
     @cached_property
     def alternatives(self) -> list["Segmentation"]:
         """This segmentation, then the other distinct modes that the starts found, by their ELBO."""
-        graph, distinct = self.fit.data[0].graph, [self]
+        areas, distinct = self.fit.data[0].graph.areas, [self]
         for restart in sorted(self.fit.restarts[1:], key=lambda each: -each.elbo):
-            other = Segmentation(restart)
+            other = Segmentation(restart, self.rgb)
             if all(
-                agreement(other.assignments[graph.index], known.assignments[graph.index]).vi
+                agreement(
+                    other.assignments.repeat(areas)[None], known.assignments.repeat(areas)[None]
+                ).vi
                 > DISTINCT
                 for known in distinct
             ):
                 distinct.append(other)
         return distinct
+
+    @cached_property
+    def _superpixels(self) -> np.ndarray:
+        return self.fit.data[0].place(self.fit.data[0].graph.index, NO_SEGMENT)
 
     @cached_property
     def _ensemble(self) -> Ensemble:
@@ -131,6 +140,7 @@ class Segmentation:
 def segment(
     image: ImageSource,
     *,
+    mask: np.ndarray | None = None,
     detail: float | None = None,
     model: Model = DPY(),
     superpixels: Superpixels = Watershed(),
@@ -143,7 +153,10 @@ def segment(
     Parameters
     ----------
     image
-        A path, an array or a PIL image. It is not modified.
+        A path, an array, a PIL image, or a tensor with its channels first. It is not modified.
+    mask
+        (H, W). Pixels where it is False, like fully transparent ones, get `NO_SEGMENT` and affect
+        nothing.
     detail
         From about 0.2 (coarse) to 3 (fine). The default is the model's, which is 0.7 for ``DPY()``.
     model, superpixels
@@ -161,9 +174,12 @@ def segment(
         If the image cannot be read.
     """
     if not isinstance(image, ImageSource):
-        raise TypeError(f"segment takes one path, array or PIL image, not {type(image).__name__}")
+        raise TypeError(
+            f"segment takes one path, array, tensor or PIL image, not {type(image).__name__}"
+        )
     check_seed(seed)
     if detail is not None:
         model = replace(model, detail=detail)
-    data = preprocess(image, superpixels=superpixels, pretrained=pretrained, seed=seed)
-    return Segmentation(fit(model, data, device=device, seed=seed))
+    pixels = read_pixels(image, mask)
+    data = preprocess(pixels, superpixels=superpixels, pretrained=pretrained, seed=seed)
+    return Segmentation(fit(model, data, device=device, seed=seed), pixels.rgb)

@@ -14,7 +14,7 @@ from dpyseg.inference.grouping import Evidence
 from dpyseg.inference.local import Statistics, first_regions, local_statistics
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.reading import structure_of
-from dpyseg.preprocessing import Feature, ImageError, Picture
+from dpyseg.preprocessing import Feature, ImageError, Picture, Scene, read_image
 from dpyseg.preprocessing.reading import ImageSource
 from dpyseg.preprocessing.vocabulary import Descriptors, describe, sample_descriptors
 from dpyseg.workspace import Item, Scenes
@@ -66,11 +66,17 @@ def visit(
     return local_statistics(model, shared, scenes(item), seed_of(seed, item.digest, epoch))
 
 
+def painted(scene: Scene, categories: np.ndarray, item: Item) -> np.ndarray:
+    """At the input's size. The cache holds no pixels, so a large image is read again."""
+    shrunk = scene.size != scene.graph.index.shape
+    return scene.paint(categories, read_image(item.source) if shrunk else None)
+
+
 def label(scenes: Scenes, collection: Collection, folder: Path | None, item: Item) -> Labelled:
     data = scenes(item)
-    categories = collection.fit_data(data, item.digest).class_probs()[0].argmax(1).astype(np.uint8)
+    categories = collection.fit_data(data).class_probs()[0].argmax(1).astype(np.uint8)
     if folder:
-        write_labels(folder / f"{item.name}.png", data[0].paint(categories))
+        write_labels(folder / f"{item.name}.png", painted(data[0], categories, item))
     words, areas = collection.shared.words.numpy(), data[0].graph.areas
     shares = np.bincount(categories, areas / areas.sum(), len(words))
     counts = (

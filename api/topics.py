@@ -15,7 +15,7 @@ from dpyseg.analysis.topics import diagnose_topics, layers_of, mixtures_of, perp
 from dpyseg.extractor import Extractor
 from dpyseg.fitting import Fit
 from dpyseg.guides import RLDAGuide
-from dpyseg.inference.options import Options, check_seed
+from dpyseg.inference.options import Options, check_device, check_seed
 from dpyseg.inference.topic_run import GENTLE, feed_forward, initial_topics
 from dpyseg.inference.topic_solution import optimise_topics
 from dpyseg.models import RLDA
@@ -112,7 +112,7 @@ def learn_features(
         raise ValueError("features need one layer more than DenseSIFT has groups")
     if documents is None:  # as many descriptors, whatever a document is
         documents = METHODS[method][1] * 16 // sift.span**2
-    corpus = Corpus.of(images, sift, documents, seed).to(device or "cpu")
+    corpus = Corpus.of(images, sift, documents, seed).to(check_device(device or "cpu"))
     model.shapes(corpus)
     with seeded(seed), pyro.get_param_store().scope():
         layers = _learn(model, corpus, method, steps, seed)

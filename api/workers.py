@@ -1,19 +1,24 @@
 """Where per-image tasks run: here, in local processes, or on a Dask cluster."""
 
 import multiprocessing
+import os
 import pickle
+import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 #: Applies a function to items, and yields the results in order.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
 
+MOST_JOBS = 8  # by default
 IN_FLIGHT = 1024  # tasks submitted at a time, which bounds the memory that their results take
 _LOCK = threading.RLock()
 
@@ -29,9 +34,39 @@ def alone() -> Iterator[None]:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            yield
+            with _thread_pools().limit(limits=1, user_api="blas"):
+                yield
         finally:
             torch.set_num_threads(threads)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def default_jobs(images: int) -> int:
+    """One process a core, if there are enough images to pay for starting them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(min(cores or 1, MOST_JOBS, images // (2 if _can_fork() else 12)), 1)
+
+
+def _can_fork() -> bool:
+    """A fork starts at once, and a spawned process imports for seconds. As in torch's own data
+    loaders, it is safe on Linux because workers keep to one thread."""
+    return sys.platform == "linux" and not torch.cuda.is_initialized()
+
+
+def _start_worker() -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+
+    def follow(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(1)
+    threading.Thread(target=follow, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
 def _run_alone(function: Callable[[Any], Any], item: Any) -> Any:
@@ -52,7 +87,8 @@ def workers(client: Any = None, jobs: int = 1) -> Iterator[Mapper]:
     elif client is not None:
         yield partial(_on_cluster, client)
     elif jobs > 1:
-        pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+        context = multiprocessing.get_context("fork" if _can_fork() else "spawn")
+        pool = ProcessPoolExecutor(jobs, context, _start_worker)
         try:
             yield partial(_in_processes, pool)
         finally:

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from dpyseg import preprocessing
 from dpyseg.archive import (
     VERSION,
     Arrays,
@@ -42,15 +42,20 @@ class Item(NamedTuple):
 
 
 @cache
-def _software() -> str:
-    """A hash of the preprocessing's code and weights, on which cached results depend."""
-    folder = Path(preprocessing.__file__).parent
-    files = sorted([*folder.glob("*.py"), *folder.glob("*.npz")])
+def _software(packages: tuple[str, ...]) -> str:
+    """A hash of the code and weights on which a cached result depends."""
+    folders = [Path(import_module(name).__file__ or "").parent for name in packages]
+    files = [
+        f for folder in folders for f in sorted(folder.iterdir()) if f.suffix in (".py", ".npz")
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def key_of(*parts: object) -> str:
-    return hashlib.sha256(repr((VERSION, _software(), parts)).encode()).hexdigest()[:32]
+def key_of(*parts: object, fitted: bool = False) -> str:
+    """A hash of some settings and the preprocessing's code or, for a `fitted` result, all of it."""
+    rest = ("dpyseg", "dpyseg.models", "dpyseg.guides", "dpyseg.inference") if fitted else ()
+    software = _software(("dpyseg.preprocessing", *rest))
+    return hashlib.sha256(repr((VERSION, software, parts)).encode()).hexdigest()[:32]
 
 
 def cached(path: Path, make: Callable[[], dict[str, Any]]) -> Arrays:

@@ -52,7 +52,7 @@ class Ensemble:
             scene.graph, np.unique(cuts, axis=0, return_inverse=True)[1], 0
         )
         largest = max(np.bincount(mode, scene.graph.areas).max() for mode in modes)
-        self._largest = max(largest, LARGEST_SEGMENT * scene.graph.index.size)
+        self._largest = max(largest, LARGEST_SEGMENT * scene.graph.areas.sum())
         self._graph = scene.graph.coarsened(self._atoms)
         first, second = self._graph.edges.T
         members = np.unique(self._atoms, return_index=True)[1]

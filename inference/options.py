@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
@@ -21,6 +22,15 @@ Init = str | np.ndarray | Sequence[np.ndarray] | Mapping[str, Tensor] | None
 def check_seed(seed: object) -> None:
     if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
         raise ValueError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
+
+
+def check_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(1, device=device).device
+    except (RuntimeError, AssertionError, NotImplementedError, ImportError) as error:
+        raise ValueError(
+            f"cannot use the device {str(device)!r}: {str(error).splitlines()[0]}"
+        ) from error
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,7 +43,10 @@ class Start:
 def contour_starts(graph: Graph, most: int, thresholds: tuple[float, ...]) -> list[np.ndarray]:
     """Regions left by merging across contours weaker than each threshold, the largest first."""
     cuts = merge_by_contour(graph, thresholds)
-    return [connected_segments(graph, labels, SMALLEST_REGION, most) for labels in cuts]
+    starts = [connected_segments(graph, labels, SMALLEST_REGION, most) for labels in cuts]
+    return [
+        np.where(labels < most, labels, 0) for labels in starts
+    ]  # a mask may leave many islands
 
 
 def find_starts(

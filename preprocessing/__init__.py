@@ -2,6 +2,7 @@
 
 from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data, Scene
+from dpyseg.preprocessing.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.features import HSV, Colour, Embedding, Feature, Pattern, Texture
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.normalized_cuts import NormalizedCuts
@@ -15,6 +16,7 @@ from dpyseg.preprocessing.vocabulary import Vocabulary
 
 __all__ = [
     "HSV",
+    "NO_SEGMENT",
     "Colour",
     "Corpus",
     "Data",

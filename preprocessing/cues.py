@@ -9,9 +9,10 @@ from scipy.special import expit, softmax
 from skimage.color import rgb2hsv, rgb2lab
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
+from dpyseg.preprocessing.enlarging import stretch
 from dpyseg.preprocessing.features import Texture
 from dpyseg.preprocessing.filters import ORIENTATIONS, ORIENTED, filter_responses
-from dpyseg.preprocessing.picture import Picture, stretch
+from dpyseg.preprocessing.picture import Picture
 
 BINS = 8  # of each HSV channel
 TEXTONS = 32

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from dpyseg.preprocessing.enlarging import NO_SEGMENT, bounds, enlarge, filled, stretch
 from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.picture import stretch
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
 
@@ -31,6 +31,8 @@ class Scene:
     counts: Mapping[str, Tensor]
     size: tuple[int, int] | None = None  #: height and width of the input, if not the graph's
     rgb: np.ndarray | None = None  #: the pixels, at the graph's size
+    #: At the input's size, False where there is no segment. The graph spans its bounds.
+    mask: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if not self.counts:
@@ -49,10 +51,37 @@ class Scene:
     def device(self) -> torch.device:
         return next(iter(self.counts.values())).device
 
-    def paint(self, values: np.ndarray) -> np.ndarray:
-        """Spread one value per superpixel over its pixels, at the input's size."""
-        painted = np.asarray(values)[self.graph.index]
-        return stretch(painted, self.size or painted.shape)
+    def paint(self, ids: np.ndarray, rgb: np.ndarray | None = None) -> np.ndarray:
+        """(H, W): one id per superpixel, over its pixels at the input's size.
+
+        Enlarged borders are smooth and, given the input's pixels, follow its edges.
+        """
+        ids, window = np.asarray(ids), bounds(self.mask)
+        if ids.dtype.kind == "f":
+            return self.place(self.graph.spread(ids, 0), 0)
+        labels = self.graph.spread(ids)
+        if labels.shape != self._shape:
+            labels = filled(labels, self.graph.index >= 0)
+            labels = enlarge(labels, self._shape, None if rgb is None else rgb[window])
+        return self._framed(labels, NO_SEGMENT)
+
+    def place(self, grid: np.ndarray, outside: float) -> np.ndarray:
+        """(H, W): a map at the working size, stretched over the input."""
+        return self._framed(stretch(filled(grid, self.graph.index >= 0), self._shape), outside)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """Of the part of the input that the graph spans."""
+        if self.mask is None:
+            return self.size or self.graph.index.shape
+        return self.mask[bounds(self.mask)].shape
+
+    def _framed(self, grid: np.ndarray, outside: float) -> np.ndarray:
+        if self.mask is None:
+            return grid
+        whole, window = np.full(self.mask.shape, outside, grid.dtype), bounds(self.mask)
+        np.copyto(whole[window], grid, where=self.mask[window])
+        return whole
 
     def _checked(self, name: str, value: ArrayLike | Tensor) -> Tensor:
         counts = whole_counts(f"counts[{name!r}]", value)

@@ -1,9 +1,11 @@
 """Superpixels as a graph: their sizes, their centres, and the borders between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
+
+from dpyseg.preprocessing.enlarging import NO_SEGMENT
 
 MAX_SUPERPIXELS = 50_000
 
@@ -12,7 +14,7 @@ MAX_SUPERPIXELS = 50_000
 class Graph:
     """N superpixels and the E borders between neighbours."""
 
-    index: np.ndarray  #: (h, w) the superpixel of each pixel, from 0 to N - 1
+    index: np.ndarray  #: (h, w) the superpixel of each pixel, from 0 to N - 1, or -1 if masked
     areas: np.ndarray  #: (N,) in pixels
     centres: np.ndarray  #: (N, 2) row and column, in units of sqrt(h w)
     edges: np.ndarray  #: (E, 2) neighbours, the lower index first
@@ -29,7 +31,10 @@ class Graph:
     def from_superpixels(
         cls, superpixels: np.ndarray, contours: np.ndarray | None = None
     ) -> "Graph":
-        """Build the graph of an integer label image. Superpixels are numbered in order of id."""
+        """Build the graph of an integer label image. Superpixels are numbered in order of id.
+
+        Pixels with a negative id belong to none.
+        """
         superpixels = np.asarray(superpixels)
         if superpixels.ndim != 2 or superpixels.dtype.kind not in "iu" or superpixels.size == 0:
             raise ValueError(
@@ -39,10 +44,12 @@ class Graph:
         contours = np.zeros(superpixels.shape) if contours is None else np.asarray(contours)
         if contours.shape != superpixels.shape or not ((contours >= 0) & (contours <= 1)).all():
             raise ValueError(f"contours must have shape {superpixels.shape} and lie in [0, 1]")
-        ids, index, areas = np.unique(superpixels, return_inverse=True, return_counts=True)
-        if len(ids) > MAX_SUPERPIXELS:
-            raise ValueError(f"{len(ids):,} superpixels; the limit is {MAX_SUPERPIXELS:,}")
-        sums = [np.bincount(index.ravel(), axis.ravel() + 0.5) for axis in np.indices(index.shape)]
+        inside, index = superpixels >= 0, np.full(superpixels.shape, NO_SEGMENT)
+        ids, flat, areas = np.unique(superpixels[inside], return_inverse=True, return_counts=True)
+        if not 0 < len(ids) <= MAX_SUPERPIXELS:
+            raise ValueError(f"{len(ids):,} superpixels; the limits are 1 and {MAX_SUPERPIXELS:,}")
+        index[inside] = flat
+        sums = [np.bincount(flat, axis + 0.5) for axis in np.nonzero(inside)]
         centres = np.stack(sums, axis=1) / areas[:, None] / np.sqrt(index.size)
         return cls(index.astype(np.int32), areas, centres, *_borders(index, contours, len(ids)))
 
@@ -51,6 +58,25 @@ class Graph:
         """Square superpixels of side `cell`, with no contours."""
         cells = np.arange(rows * columns).reshape(rows, columns)
         return cls.from_superpixels(cells.repeat(cell, 0).repeat(cell, 1))
+
+    def spread(self, values: np.ndarray, outside: float = NO_SEGMENT) -> np.ndarray:
+        """(h, w): one value per superpixel, over its pixels."""
+        values = np.asarray(values)
+        return np.append(values, np.array(outside).astype(np.promote_types(values.dtype, np.int8)))[
+            self.index
+        ]
+
+    def within(self, inside: np.ndarray) -> "Graph":
+        """The graph of the connected pieces that an (h, w) mask leaves of the superpixels."""
+        from skimage.measure import label
+
+        pieces = label(np.where(inside, self.index, -1), background=-1, connectivity=1) - 1
+        graph = Graph.from_superpixels(pieces)
+        parents = np.empty(len(graph), int)
+        parents[pieces[inside]] = self.index[inside]
+        if not len(graph.edges):
+            return graph
+        return replace(graph, contours=self.adjacency(self.contours)[tuple(parents[graph.edges].T)])
 
     def coarsened(self, labels: np.ndarray) -> "Graph":
         """The graph of groups of superpixels, given (N,) labels from 0 with none missing."""
@@ -61,7 +87,7 @@ class Graph:
         edges, edge = np.unique(ends[apart], axis=0, return_inverse=True)
         lengths, totals = (np.bincount(edge, (self.lengths * x)[apart]) for x in (1, self.contours))
         return Graph(
-            labels[self.index], areas, centres / areas[:, None], edges, lengths, totals / lengths
+            self.spread(labels), areas, centres / areas[:, None], edges, lengths, totals / lengths
         )
 
     def adjacency(self, weights: np.ndarray) -> sparse.csr_array:
@@ -75,7 +101,7 @@ def _borders(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     keys, strengths = [], []
     for near, far in ((np.s_[:-1], np.s_[1:]), (np.s_[:, :-1], np.s_[:, 1:])):
-        crossing = index[near] != index[far]
+        crossing = (index[near] != index[far]) & (np.minimum(index[near], index[far]) >= 0)
         a, b = index[near][crossing], index[far][crossing]
         keys.append(np.minimum(a, b) * count + np.maximum(a, b))
         strengths.append(np.maximum(contours[near][crossing], contours[far][crossing]))

@@ -91,16 +91,17 @@ def connected_segments(
     """Cut labels into connected parts, and number those from the largest down.
 
     A part under the share `smallest` of the image, or outside the `most` largest, joins the
-    neighbour across its weakest border.
+    neighbour across its weakest border, unless a mask has left it none.
     """
     inside = labels[graph.edges[:, 0]] == labels[graph.edges[:, 1]]
     count, parts = connected_components(graph.adjacency(inside.astype(np.int8)) > 0, directed=False)
     regions = Regions(graph, parts)
     queue = [(area, part) for part, area in enumerate(regions.areas)]
     heapq.heapify(queue)
-    while count > 1 and (queue[0][0] < smallest * graph.index.size or count > (most or count)):
+    least = smallest * graph.areas.sum()
+    while queue and (queue[0][0] < least or count > (most or count)):
         area, part = heapq.heappop(queue)
-        if area == regions.areas[part]:
+        if area == regions.areas[part] and regions.borders[part]:
             # Among equally weak borders, the longest.
             borders = regions.borders[part].items()
             host = min((total / length, -length, other) for other, (length, total) in borders)[2]

@@ -7,8 +7,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from dpyseg.preprocessing.enlarging import bounds, filled
 from dpyseg.preprocessing.network import GUIDE_PATCHES, Maps, predict
-from dpyseg.preprocessing.reading import ImageSource, name_of, read_image
+from dpyseg.preprocessing.reading import ImageSource, read_pixels
 from dpyseg.preprocessing.transformer import DEFAULT_MODEL, patch_features
 
 WORKING_PIXELS = 481 * 321  # the scale at which the contour network was trained
@@ -21,17 +22,30 @@ class Picture:
     rgb: np.ndarray  #: (h, w, 3) uint8, at the working size
     size: tuple[int, int]  #: height and width of the input
     name: str = "image"
+    #: At the input's size, False where there is nothing to segment. `rgb` spans its bounds.
+    mask: np.ndarray | None = None
+    inside: np.ndarray | None = None  #: (h, w): that mask at the working size
     _patches: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def read(cls, source: ImageSource) -> "Picture":
         """Read an image, and shrink it to about `WORKING_PIXELS` if it is larger."""
-        rgb = read_image(source)
-        height, width = rgb.shape[:2]
-        zoom = min(1.0, (WORKING_PIXELS / (height * width)) ** 0.5)
-        working = (max(1, round(width * zoom)), max(1, round(height * zoom)))
-        shrunk = Image.fromarray(rgb).resize(working, Image.Resampling.LANCZOS, reducing_gap=3)
-        return cls(np.array(shrunk), (height, width), name_of(source))
+        pixels = read_pixels(source)
+        window = bounds(pixels.mask)
+        image, inside = Image.fromarray(pixels.rgb[window]), None
+        zoom = min(1.0, (WORKING_PIXELS / (image.height * image.width)) ** 0.5)
+        width, height = (min(max(1, round(n * zoom)), WORKING_PIXELS) for n in image.size)
+        if pixels.mask is not None and not pixels.mask[window].all():
+            alpha = Image.fromarray(pixels.mask[window] * np.uint8(255))
+            image.putalpha(alpha)
+            inside = (
+                np.asarray(alpha.convert("F").resize((width, height), Image.Resampling.BOX)) > 0
+            )
+        rgb = np.array(image.resize((width, height), Image.Resampling.LANCZOS, reducing_gap=3))
+        if inside is not None:  # filled from inside, the mask's edge is no contour
+            rgb = filled(rgb[..., :3], rgb[..., 3] >= min(128, rgb[..., 3].max()))
+        size = pixels.rgb.shape[0], pixels.rgb.shape[1]
+        return cls(np.ascontiguousarray(rgb), size, pixels.name, pixels.mask, inside)
 
     def maps(self, pretrained: bool = False) -> Maps:
         """What the contour network sees, alone or with the help of DINOv2-small."""
@@ -58,11 +72,3 @@ class Picture:
     @cached_property
     def _guided_maps(self) -> Maps:
         return predict(self.rgb, self.patch_features(DEFAULT_MODEL, GUIDE_PATCHES))
-
-
-def stretch(grid: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Resample a grid of ids to `shape`, taking the nearest cell for each pixel."""
-    for axis in (1, 0):
-        old, new = grid.shape[axis], shape[axis]
-        grid = grid.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
-    return grid

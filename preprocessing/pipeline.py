@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from dpyseg.preprocessing.data import Data, Scene
+from dpyseg.preprocessing.enlarging import stretch
 from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.picture import Picture
 from dpyseg.preprocessing.pretrained import pretrained_features
-from dpyseg.preprocessing.reading import ImageSource
+from dpyseg.preprocessing.reading import ImageError, ImageSource, read_pixels
 from dpyseg.preprocessing.superpixels import Superpixels, Watershed
 from dpyseg.preprocessing.vocabulary import (
     EXAMPLE_IMAGES,
@@ -23,6 +24,7 @@ from dpyseg.preprocessing.vocabulary import (
 def preprocess(
     images: ImageSource | Iterable[ImageSource],
     *,
+    mask: np.ndarray | None = None,
     superpixels: Superpixels = Watershed(),
     features: Sequence[Feature] | None = None,
     pretrained: bool | str = False,
@@ -34,7 +36,10 @@ def preprocess(
     Parameters
     ----------
     images
-        A path, an array or a PIL image, or several of them.
+        A path, an array, a tensor or a PIL image, or several of them.
+    mask
+        (H, W), for every image. Where it is False, or an image is fully transparent, there are no
+        superpixels.
     superpixels
         The method that makes the superpixels.
     features
@@ -48,7 +53,7 @@ def preprocess(
     """
     check_methods(superpixels, features)
     sources = [images] if isinstance(images, ImageSource) else images
-    pictures = [Picture.read(source) for source in sources]
+    pictures = [Picture.read(read_pixels(source, mask)) for source in sources]
     if not pictures:
         raise ValueError("preprocess needs at least one image")
     described = {}
@@ -69,5 +74,10 @@ def preprocess(
 
 def _scene(vocabulary: Vocabulary, picture: Picture, grids: Descriptors | None) -> Scene:
     graph = vocabulary.superpixels(picture)
+    if picture.inside is not None:
+        try:
+            graph = graph.within(stretch(picture.inside, graph.index.shape))
+        except ValueError as error:
+            raise ImageError(f"{picture.name}: its mask is in too many pieces: {error}") from error
     counts = vocabulary.count(graph, grids or describe(vocabulary.features, picture))
-    return Scene(graph, counts, picture.size, picture.rgb)
+    return Scene(graph, counts, picture.size, picture.rgb, picture.mask)

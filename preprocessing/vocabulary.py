@@ -8,9 +8,10 @@ import torch
 from scipy import sparse
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
+from dpyseg.preprocessing.enlarging import stretch
 from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.picture import Picture, stretch
+from dpyseg.preprocessing.picture import Picture
 from dpyseg.preprocessing.superpixels import Superpixels
 
 EXAMPLE_IMAGES = 96  # at most this many images shape a vocabulary
@@ -100,13 +101,13 @@ class Vocabulary:
 def _count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndarray:
     words = len(centres)
     word = nearest(grid.reshape(-1, grid.shape[2]), centres).reshape(grid.shape[:2])
-    cells = graph.index * words + stretch(word, graph.index.shape)
-    return np.bincount(cells.ravel(), minlength=len(graph) * words).reshape(-1, words)
+    cells = (graph.index + 1) * words + stretch(word, graph.index.shape)
+    return np.bincount(cells.ravel(), minlength=(len(graph) + 1) * words).reshape(-1, words)[1:]
 
 
 def _add_shares(grid: np.ndarray, graph: Graph) -> np.ndarray:
     cells = stretch(np.arange(grid[..., 0].size).reshape(grid.shape[:2]), graph.index.shape)
-    pixels = np.ones(cells.size, np.float32), (graph.index.ravel(), cells.ravel())
-    overlaps = sparse.csr_array(pixels, shape=(len(graph), grid[..., 0].size))
+    pixels = np.ones(cells.size, np.float32), (graph.index.ravel() + 1, cells.ravel())
+    overlaps = sparse.csr_array(pixels, shape=(len(graph) + 1, grid[..., 0].size))[1:]
     # Rounding the running sum keeps each superpixel's total at its area.
     return np.diff(np.rint((overlaps @ grid.reshape(-1, grid.shape[2])).cumsum(1)), prepend=0)

@@ -118,7 +118,7 @@ def test_losing_a_worker_mid_run_loses_nothing(local, album, client, tmp_path):
         for _ in range(6000):
             if list(tmp_path.glob("cache/checkpoint-*")):
                 os.kill(victim, signal.SIGKILL)
-                return killed.append(not (tmp_path / "labels").exists())
+                return killed.append(not list(tmp_path.glob("labels/*")))
             time.sleep(0.02)
 
     thread = threading.Thread(target=kill_after_the_first_checkpoint, daemon=True)

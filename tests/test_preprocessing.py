@@ -17,7 +17,7 @@ from dpyseg.preprocessing import (
     NormalizedCuts,
     Picture,
     Watershed,
-    picture,
+    network,
     read_image,
 )
 from dpyseg.preprocessing.cues import Cues, chi_squared, soft_textons
@@ -155,7 +155,7 @@ def test_eigenvectors_solve_the_generalised_problem():
 
 
 def test_the_thesis_preprocessing_needs_no_weights(monkeypatch, photo):
-    monkeypatch.delattr(picture, "trained")
+    monkeypatch.delattr(network, "trained")
     assert dpyseg.segment(photo, superpixels=NormalizedCuts(200)).count > 1
 
 
@@ -195,7 +195,7 @@ def test_bad_arrays_are_refused(pixels, message):
 
 
 def test_preprocessing_draws_nothing_from_torch(photo):
-    picture.trained.cache_clear()
+    network.trained.cache_clear()
     state = torch.get_rng_state()
     dpyseg.preprocess(photo)
     assert torch.get_rng_state().equal(state)

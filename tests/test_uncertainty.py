@@ -16,12 +16,12 @@ from dpyseg.segmenting import DRAWS
 
 @pytest.fixture(scope="module")
 def result():
-    return dpyseg.segment(skimage.data.coffee())
+    return dpyseg.segment(skimage.data.coffee()[40:360, 60:540])  # the working size
 
 
 def test_the_summaries_are_those_of_the_draws(result):
     draws = result.sample(DRAWS)
-    first, second = np.random.default_rng(0).integers((400, 600), size=(2, 500, 2))
+    first, second = np.random.default_rng(0).integers((320, 480), size=(2, 500, 2))
     together = (draws[:, *first.T] == draws[:, *second.T]).mean(0)
     assert result.same_segment(first, second) == pytest.approx(together)
     assert ((together > 0) & (together < 1)).mean() > 0.2

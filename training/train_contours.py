@@ -135,7 +135,9 @@ def untrained(guided: bool) -> ContourNetwork | GuidedDecoder:
             parameter.data.mul_(0.1)
         return decoder
     network = ContourNetwork()
-    network.get_parameter("contour.0.bias").data.fill_(-3.0)  # about one pixel in 20 is on a boundary
+    network.get_parameter("contour.0.bias").data.fill_(
+        -3.0
+    )  # about one pixel in 20 is on a boundary
     network.embedding.weight.data.mul_(0.3)
     return network
 

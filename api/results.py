@@ -1,0 +1,135 @@
+"""A folder of results, one set of files for each image, that a command can be run into again.
+
+An image's label file is written last, and carries its record with a hash of all that it depends
+on. So a result is whole if that file is there, and is current if the hash agrees.
+"""
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from dpyseg.analysis.pictures import overlay
+from dpyseg.collection import digest_of
+from dpyseg.files import (
+    atomically,
+    check_results,
+    find_images,
+    label_record,
+    remove_partial_files,
+    result_folders,
+    say,
+    write_json,
+    write_labels,
+)
+from dpyseg.fitting import Fit
+from dpyseg.models.settings import check_count
+from dpyseg.preprocessing import ImageError
+from dpyseg.preprocessing.reading import Pixels, read_pixels
+from dpyseg.workers import default_jobs, workers
+from dpyseg.workspace import key_of
+
+FILES = {
+    "labels": "labels/{}.png",
+    "overlay": "overlays/{}.jpg",
+    "boundaries": "boundaries/{}.png",
+    "uncertainty": "uncertainty/{}.png",
+}
+
+Record = dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    fit: Fit
+    ids: np.ndarray  #: of each superpixel
+    entries: Record  #: for the summary
+    maps: Mapping[str, np.ndarray] = {}  #: (H, W) from 0 to 1, by their names in `FILES`
+
+
+@dataclass(frozen=True)
+class Results:
+    out: Path
+    work: Callable[[Pixels], Outcome]
+    settings: Record  #: all else that the results depend on
+
+    def run(self, inputs: Sequence[Path], verb: str, jobs: int | None) -> int:
+        """Write the results that are missing or stale. Returns the exit status."""
+        if jobs is not None:
+            check_count("jobs", jobs, 1024)
+        images, started = find_images(inputs, self.out, result_folders(self.out)), time.time()
+        summary = check_results(self.out, images)
+        records = {name: self._current(name, path) for name, path in images.items()}
+        wanted = [(name, path) for name, path in images.items() if not records[name]]
+        try:
+            with workers(jobs=min(jobs or default_jobs(len(wanted)), len(wanted))) as mapper:
+                done = mapper(partial(Results._make, self), wanted)
+                progress = tqdm(
+                    done, total=len(images), initial=len(images) - len(wanted), unit="image"
+                )
+                for record, (name, path) in zip(progress, wanted, strict=True):
+                    records[name] = record
+                    for line in [f"{path}: warning: {note}" for note in record.get("notes", [])]:
+                        say(line)
+                    if "error" in record:
+                        say(record["error"])
+        finally:
+            others = {name: old for name, old in summary["images"].items() if name not in records}
+            finished = {name: record for name, record in records.items() if record}
+            write_json(self.out / "summary.json", summary | {"images": others | finished})
+        remove_partial_files([self.out, *result_folders(self.out)], before=started)
+        good = sum("error" not in record for record in finished.values())
+        kept = f" ({len(images) - len(wanted)} were already there)" * (len(wanted) < len(images))
+        print(f"{verb} {good} of {len(images)} images into {self.out}{kept}")
+        return int(good < len(images))
+
+    def _key(self, path: Path) -> str:
+        return key_of(self.settings, digest_of(path), fitted=True)
+
+    def _current(self, name: str, path: Path) -> Record | None:
+        record = label_record(self.out / FILES["labels"].format(name))
+        try:
+            if not record or record.get("key") != self._key(path):
+                return None
+        except ImageError:
+            return None
+        files = {kind: FILES[kind].format(name) for kind in FILES if kind in record}
+        whole = all((self.out / file).exists() for file in files.values())
+        return record | files | {"input": str(path)} if whole else None
+
+    def _make(self, image: tuple[str, Path]) -> Record:
+        (name, path), started = image, time.perf_counter()
+        files = {kind: pattern.format(name) for kind, pattern in FILES.items()}
+        try:
+            key, pixels = self._key(path), read_pixels(path)
+            fit, ids, entries, maps = self.work(pixels)
+        except ImageError as error:
+            if path.exists():  # a mistyped path says nothing against an earlier result
+                self._remove(files)
+            return {"input": str(path), "error": str(error)}
+        scene = fit.data[0]
+        assert scene.rgb is not None
+        labels = scene.paint(ids, pixels.rgb)
+        self._remove(files)
+        with atomically(self.out / files["overlay"]) as file:
+            Image.fromarray(overlay(scene.rgb, scene.graph.spread(ids))).save(
+                file, "JPEG", quality=90
+            )
+        for kind, values in maps.items():
+            with atomically(self.out / files[kind]) as file:
+                Image.fromarray(np.rint(255 * values).astype(np.uint8)).save(file, "PNG")
+        record = {kind: files[kind] for kind in ("labels", "overlay", *maps)} | entries
+        record |= {"notes": fit.notes, "key": key}
+        write_labels(self.out / files["labels"], labels, json.dumps(record))
+        return {"input": str(path), **record, "seconds": round(time.perf_counter() - started, 3)}
+
+    def _remove(self, files: Mapping[str, str]) -> None:
+        """The labels go first, so that they never vouch for files from other settings."""
+        for file in files.values():
+            (self.out / file).unlink(missing_ok=True)
