@@ -144,13 +144,13 @@ def _add_preprocessing(parser: argparse.ArgumentParser) -> None:
         default="watershed",
         help="ncut is the thesis's method, with no trained weights; default %(default)s",
     )
-    add("--pretrained", action="store_true", help="add the visual words of facebook/dinov2-small")
+    add("--pretrained", action="store_true", help="use facebook/dinov2-small: slower, and better")
     add(
         "--pretrained-model",
         metavar="NAME_OR_FOLDER",
         dest="pretrained",
         default=False,
-        help="add those of another vision transformer",
+        help="add the visual words of another vision transformer",
     )
     add("--seed", type=int, default=0, help="the same seed gives the same result; default 0")
 

@@ -23,6 +23,7 @@ from dpyseg.preprocessing import DenseSIFT, Feature, Picture
 from dpyseg.preprocessing.reading import ImageSource
 
 PYRAMID = (1, 2, 4)
+FEEDBACK = 0.1  # the weight of what the layers above expect, in a descriptor's prior
 CHUNK_COUNTS = 2**19  # entries of the documents that are worked on at once
 
 
@@ -99,6 +100,13 @@ class Extractor:
                 corners = part.reshape(len(active), -1)[:, 0]
                 sums[number].index_add_(0, corners, active)
                 visits[number] += torch.bincount(corners, minlength=rows * columns)
+        if self.joint and len(sums) > 1:
+            # A document's few top topics blur its descriptors, so each gets a mixture of its own.
+            prior = self.alpha + FEEDBACK * sums[0] / visits[0].clamp(min=1)[:, None]
+            own = self._bottom.top_counts(
+                grid.flatten(0, 1).flatten(1).float(), prior, ITERATIONS - 1
+            )
+            sums[0] = own * visits[0][:, None]
         maps = []
         for total, seen in zip(sums, visits, strict=True):
             height = int(seen.view(rows, columns).any(1).sum())
@@ -108,7 +116,7 @@ class Extractor:
     def _infer(self, descriptors: Tensor, members: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
         size = CHUNK_COUNTS // (descriptors[0].numel() * self.sift.span**2)
         if not self.joint:
-            bottom = fed_forward(descriptors, self._tables[0], self.alpha)
+            bottom = fed_forward(descriptors, self._bottom, self.alpha)
         for part in members.split(size):
             if self.joint:
                 documents, (table,) = descriptors[part].flatten(1), self._tables
@@ -119,6 +127,10 @@ class Extractor:
                 for table in self._tables[1:]:
                     layers.append(fed_forward(layers[-1], table, self.alpha))
                 yield part, [active.flatten(0, -2) for active in layers]
+
+    @cached_property
+    def _bottom(self) -> TopicTable:
+        return TopicTable([geometric_mean(self.layers[0])])
 
     @cached_property
     def _tables(self) -> list[TopicTable]:

@@ -162,7 +162,8 @@ def segment(
     model, superpixels
         The declaration to fit, and the method that makes its superpixels.
     pretrained
-        Adds the words of a vision transformer: True for DINOv2-small, or a model's name or folder.
+        True lets DINOv2-small guide the contour network, and adds its words. The name or folder of
+        another vision transformer adds that one's words.
     device
         Where to fit.
     seed

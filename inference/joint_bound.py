@@ -45,7 +45,8 @@ def joint_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) 
         used = _layers_in_use(log_likelihood)
     design = image.basis.design
     mean = design @ loc[:used].T
-    spread = torch.linalg.vector_norm(design @ scale[:used], dim=-1).T.contiguous()
+    images = design @ scale[:used].transpose(0, 1).flatten(1)  # one product for all layers
+    spread = torch.linalg.vector_norm(images.view(len(design), used, -1), dim=-1)
     labels, responsibilities, slope, spread_slope = _expectations(
         mean, spread, log_likelihood[:, : used + 1]
     )

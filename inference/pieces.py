@@ -119,4 +119,5 @@ def _hermite(device: torch.device) -> tuple[Tensor, Tensor]:
 def layer_precisions(design: Tensor, curvature: Tensor, threshold_curvature: Tensor) -> Tensor:
     """(K, 1+R, 1+R): the prior's precision, plus (N, K) curvatures of the margins."""
     prior = F.pad(threshold_curvature[:, None], (0, design.shape[1] - 1), value=1.0)
-    return (design.T * curvature.T.contiguous()[:, None]) @ design + prior.diag_embed()
+    weighted = design.T.contiguous() * curvature.T.contiguous()[:, None]
+    return weighted @ design + prior.diag_embed()

@@ -18,7 +18,7 @@ from dpyseg.preprocessing.data import Data
 #: Called after every SVI step, with that step's number within its start and its ELBO.
 Callback = Callable[[int, float], None]
 
-WINDOW = 3  # natural-gradient steps over which the ELBO is averaged
+WINDOW = 2  # natural-gradient steps over which the ELBO is averaged
 
 
 class Run:

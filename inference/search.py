@@ -6,7 +6,7 @@ from typing import Any
 import pyro
 import torch
 
-from dpyseg.guides import Guide
+from dpyseg.guides import DPYGuide, Guide
 from dpyseg.inference.elbo import FastELBO
 from dpyseg.inference.initial import initial_params
 from dpyseg.inference.natural_gradient import NaturalGradient
@@ -19,6 +19,8 @@ from dpyseg.preprocessing.data import Data
 
 #: After so many steps, starts more than so many nats per superpixel behind the best are dropped.
 HEATS = ((5, 0.04), (9, 0.01))
+#: `DPYGuide` moves a whole layer at once, so it takes longer steps and shows its level sooner.
+JOINT_HEATS, JOINT_STEP = ((3, 0.04), (6, 0.005)), 0.7
 SIMPLIFICATIONS = 3
 JUMP = 0.5  # the first step in the logarithm of a learned kernel setting
 
@@ -54,7 +56,7 @@ class Search:
         return winner
 
     def _run(self, guide: Guide) -> Run:
-        optim = NaturalGradient(stiff=self._kernel_settings)
+        optim = NaturalGradient(JOINT_STEP if isinstance(guide, DPYGuide) else 0.5, stiff=self._kernel_settings)
         loss = FastELBO(optim, approximate=bool(self.structure.objections))
         self.runs.append(
             Run(self.model, guide, self.data, optim, loss, self.tolerance, self.callback)
@@ -63,7 +65,8 @@ class Search:
 
     def _race(self, runs: list[Run]) -> Run:
         size = max(self.data.size, 1000)  # small problems are cheap to see through
-        for until, lead in (*HEATS, (self.steps, 0.0)):
+        heats = JOINT_HEATS if isinstance(runs[0].guide, DPYGuide) else HEATS
+        for until, lead in (*heats, (self.steps, 0.0)):
             for run in runs:
                 run.advance(min(until, self.steps))
             best = max(run.level for run in runs)

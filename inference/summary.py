@@ -19,7 +19,7 @@ from dpyseg.models.reading import structure_of
 from dpyseg.models.structure import Structure
 from dpyseg.preprocessing.data import Data
 
-FAST_REPEATS = 6
+FAST_REPEATS = 4
 STOCK_REPEATS = 100
 
 

@@ -152,7 +152,7 @@ class ContourKernel(Kernel):
 
     sharpness: float = 15.0
     decay: float = 0.0003
-    rank: int = 32
+    rank: int = 24
     least_noise: float = 0.04
     uses_contours: ClassVar[bool] = True
 

@@ -45,13 +45,18 @@ class Graph:
         if contours.shape != superpixels.shape or not ((contours >= 0) & (contours <= 1)).all():
             raise ValueError(f"contours must have shape {superpixels.shape} and lie in [0, 1]")
         inside, index = superpixels >= 0, np.full(superpixels.shape, NO_SEGMENT)
-        ids, flat, areas = np.unique(superpixels[inside], return_inverse=True, return_counts=True)
-        if not 0 < len(ids) <= MAX_SUPERPIXELS:
-            raise ValueError(f"{len(ids):,} superpixels; the limits are 1 and {MAX_SUPERPIXELS:,}")
+        flat = superpixels[inside].astype(np.int64)
+        if flat.max(initial=0) > superpixels.size or not np.bincount(flat).all():
+            flat = np.unique(flat, return_inverse=True)[1]
+        areas = np.bincount(flat)
+        if not 0 < len(areas) <= MAX_SUPERPIXELS:
+            raise ValueError(
+                f"{len(areas):,} superpixels; the limits are 1 and {MAX_SUPERPIXELS:,}"
+            )
         index[inside] = flat
         sums = [np.bincount(flat, axis + 0.5) for axis in np.nonzero(inside)]
         centres = np.stack(sums, axis=1) / areas[:, None] / np.sqrt(index.size)
-        return cls(index.astype(np.int32), areas, centres, *_borders(index, contours, len(ids)))
+        return cls(index.astype(np.int32), areas, centres, *_borders(index, contours, len(areas)))
 
     @classmethod
     def grid(cls, rows: int, columns: int, cell: int = 1) -> "Graph":

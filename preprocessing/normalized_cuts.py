@@ -19,10 +19,11 @@ from skimage.filters import sobel
 from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.cues import Cues, chi_squared
 from dpyseg.preprocessing.features import HSV, Feature, Texture
+from dpyseg.preprocessing.flooding import flood
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.merging import connected_segments
 from dpyseg.preprocessing.picture import Picture
-from dpyseg.preprocessing.superpixels import Superpixels, flood
+from dpyseg.preprocessing.superpixels import Superpixels
 
 #: The (row, column) steps at which pixels are compared; each also stands for its opposite.
 OFFSETS = ((0, 1), (1, 0), (2, 2), (2, -2), (0, 3), (3, 0))

@@ -8,7 +8,7 @@ from dpyseg.preprocessing.data import Data, Scene
 from dpyseg.preprocessing.enlarging import stretch
 from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.picture import Picture
-from dpyseg.preprocessing.pretrained import pretrained_features
+from dpyseg.preprocessing.pretrained import with_pretrained
 from dpyseg.preprocessing.reading import ImageError, ImageSource, read_pixels
 from dpyseg.preprocessing.superpixels import Superpixels, Watershed
 from dpyseg.preprocessing.vocabulary import (
@@ -45,7 +45,8 @@ def preprocess(
     features
         One histogram is counted for each. The default is ``superpixels.features``.
     pretrained
-        Adds the words of a vision transformer: True for DINOv2-small, or a model's name or folder.
+        True lets DINOv2-small guide the contour network, and adds its words. The name or folder of
+        another vision transformer adds that one's words.
     vocabulary
         The `vocabulary` of earlier data, to count the same words. It replaces the three above.
     seed
@@ -58,10 +59,8 @@ def preprocess(
         raise ValueError("preprocess needs at least one image")
     described = {}
     if vocabulary is None:
-        features = [
-            *(superpixels.features if features is None else features),
-            *pretrained_features(pretrained),
-        ]
+        features = superpixels.features if features is None else features
+        superpixels, features = with_pretrained(superpixels, features, pretrained)
         rng = np.random.default_rng(seed)
         examples = pictures[:: -(-len(pictures) // EXAMPLE_IMAGES)]
         described = {picture: describe(features, picture) for picture in examples}

@@ -1,12 +1,15 @@
 """Visual words from a pretrained vision transformer."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch.nn import functional as F
 
-from dpyseg.preprocessing.features import Feature
+from dpyseg.preprocessing.features import Embedding, Feature
+from dpyseg.preprocessing.network import GUIDE_PATCHES
 from dpyseg.preprocessing.picture import Picture
+from dpyseg.preprocessing.superpixels import Superpixels, Watershed
 from dpyseg.preprocessing.transformer import DEFAULT_MODEL
 
 
@@ -27,3 +30,13 @@ class Pretrained(Feature):
 def pretrained_features(choice: bool | str) -> tuple[Pretrained, ...]:
     """None for False, the default model's for True, or those of a model's name or folder."""
     return (Pretrained(model=DEFAULT_MODEL if choice is True else str(choice)),) if choice else ()
+
+
+def with_pretrained(
+    superpixels: Superpixels, features: Sequence[Feature], choice: bool | str
+) -> tuple[Superpixels, tuple[Feature, ...]]:
+    """The methods that make the most of a transformer. Only the default one guides contours."""
+    if choice not in (True, DEFAULT_MODEL) or type(superpixels) is not Watershed:
+        return superpixels, (*features, *pretrained_features(choice))
+    guided = [replace(f, pretrained=True) if type(f) is Embedding else f for f in features]
+    return replace(superpixels, pretrained=True), (*guided, Pretrained(32, patches=GUIDE_PATCHES))

@@ -4,12 +4,14 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from planted import layered_picture
 
 import dpyseg
+from dpyseg.analysis.metrics import adjusted_rand
 from dpyseg.cli import main
-from dpyseg.preprocessing import Picture, Pretrained
+from dpyseg.preprocessing import Picture, Pretrained, picture
 
 
 @pytest.fixture(scope="module", params=["Dinov2", "ViT"])
@@ -54,3 +56,20 @@ def test_one_line_says_what_is_missing(command, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main([*arguments, "--pretrained"]) == 1
     assert "pip install '.[pretrained]'" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_default_model_also_guides_the_contours_in_one_pass(monkeypatch):
+    pixels, truth = layered_picture()
+    calls = []
+
+    def planted_tokens(rgb, model, patches):
+        calls.append(patches)
+        vectors = np.random.default_rng(0).normal(size=(truth.max() + 1, 384)).astype("f4")
+        return torch.from_numpy(vectors[truth[4::8, 4::8]]).permute(2, 0, 1)
+
+    monkeypatch.setattr(picture, "patch_features", planted_tokens)
+    result = dpyseg.segment(pixels, pretrained=True)
+    assert len(calls) == 1 and result.fit.data.vocabulary.superpixels.pretrained
+    assert adjusted_rand(result.labels, truth) > 0.95
+    both = Picture.read(pixels)
+    assert np.abs(both.maps(pretrained=True).contours - both.contours).max() > 0.1
