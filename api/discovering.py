@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +15,13 @@ from typing import Any
 from dpyseg import tasks
 from dpyseg.collection import Collection
 from dpyseg.discovery import Discovery
-from dpyseg.files import check_results, find_images, result_folders, write_json
+from dpyseg.files import (
+    check_results,
+    find_images,
+    remove_partial_files,
+    result_folders,
+    write_json,
+)
 from dpyseg.fitting import FitWarning
 from dpyseg.inference.options import check_seed
 from dpyseg.inference.stochastic import Schedule
@@ -34,6 +41,7 @@ from dpyseg.preprocessing.pretrained import pretrained_features
 from dpyseg.preprocessing.reading import ImageSource
 from dpyseg.preprocessing.vocabulary import check_methods
 from dpyseg.workers import workers
+from dpyseg.workspace import key_of
 
 APPEARANCE = Appearance(concentration=0.3, adaptation=0.9, data_share=0.2)
 MODELS = {
@@ -87,7 +95,7 @@ def discover(
         A Dask `Client`, or its scheduler's address. Its workers must see the same files.
     jobs
         Without a client, the number of local processes. A script that asks for more than one
-        needs the usual ``if __name__ == "__main__":``.
+        needs, except on Linux, the usual ``if __name__ == "__main__":``.
     progress
         Whether to show progress bars.
     seed
@@ -111,7 +119,7 @@ def discover(
     for name, value in {"batch_size": batch_size, "batches": batches, "jobs": jobs}.items():
         check_count(name, value, 10**6)
     folder = None if out is None else Path(out).absolute()
-    named = _named(images, folder)
+    named, started = _named(images, folder), time.time()
     if folder:
         check_results(folder, named)
     if features is None and pretrained:
@@ -132,7 +140,8 @@ def discover(
         items = job.prepare(items, scenes)
         state = job.train(items, scenes, declared, Schedule(len(items), batch_size, batches, seed))
         collection = Collection(declared, scenes.vocabulary, state.shared, seed)
-        label = partial(tasks.label, scenes, collection, folder and folder / "labels")
+        run = key_of(scenes.folder.name, declared, seed, state.shared.words.tolist(), fitted=True)
+        label = partial(tasks.label, scenes, collection, folder and folder / "labels", run)
         result = Discovery(
             collection,
             items,
@@ -143,6 +152,10 @@ def discover(
         )
         weakref.finalize(result, cleanup.pop_all().close)  # `labels` reads the cache
     if folder:
+        remove_partial_files([folder, *result_folders(folder)], before=started)
+        for name in result.errors:  # the labels of what the file used to hold
+            if isinstance(source := named[name], Path) and source.exists():
+                (folder / "labels" / f"{name}.png").unlink(missing_ok=True)
         result.write_report(folder / "report.html")
         write_json(folder / "summary.json", result.summary())
         result.save(folder / "model.npz")

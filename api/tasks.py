@@ -1,5 +1,6 @@
 """The work that `discover` does on one image. Any process can do it, and do it again."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from dpyseg.collection import Collection, digest_of, seed_of
-from dpyseg.files import write_labels
+from dpyseg.files import label_record, write_labels
 from dpyseg.inference.categories import Shared
 from dpyseg.inference.grouping import Evidence
 from dpyseg.inference.local import Statistics, first_regions, local_statistics
@@ -72,11 +73,19 @@ def painted(scene: Scene, categories: np.ndarray, item: Item) -> np.ndarray:
     return scene.paint(categories, read_image(item.source) if shrunk else None)
 
 
-def label(scenes: Scenes, collection: Collection, folder: Path | None, item: Item) -> Labelled:
-    data = scenes(item)
-    categories = collection.fit_data(data).class_probs()[0].argmax(1).astype(np.uint8)
-    if folder:
-        write_labels(folder / f"{item.name}.png", painted(data[0], categories, item))
+def label(
+    scenes: Scenes, collection: Collection, folder: Path | None, run: str, item: Item
+) -> Labelled:
+    """A label file carries its categories, and a hash of its image and its `run`, to resume by."""
+    data, key = scenes(item), f"{run} {item.digest}"
+    record = (folder and label_record(folder / f"{item.name}.png")) or {}
+    if record.get("key") == key:
+        categories = np.frombuffer(bytes.fromhex(record["categories"]), np.uint8)
+    else:
+        categories = collection.fit_data(data).class_probs()[0].argmax(1).astype(np.uint8)
+        if folder:
+            text = json.dumps({"key": key, "categories": categories.tobytes().hex()})
+            write_labels(folder / f"{item.name}.png", painted(data[0], categories, item), text)
     words, areas = collection.shared.words.numpy(), data[0].graph.areas
     shares = np.bincount(categories, areas / areas.sum(), len(words))
     counts = (

@@ -4,11 +4,9 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-from shared import bsds_images, bsds_parser, print_table
-from tqdm import tqdm
+from shared import bsds_examples, bsds_parser, print_table
 
 import dpyseg
-from dpyseg.analysis.label_files import read_segmentations
 from dpyseg.analysis.metrics import agreement
 from dpyseg.segmenting import segments_of
 
@@ -38,10 +36,7 @@ def main() -> None:
     parser.add_argument("--figure", type=Path, help="where to draw the reliability curve")
     options = parser.parse_args()
     rng, shares, rand = np.random.default_rng(0), [], []
-    for path in tqdm(bsds_images(options), mininterval=10):
-        people = read_segmentations(
-            options.bsds500 / "groundTruth" / options.split / f"{path.stem}.mat"
-        )
+    for path, people in bsds_examples(options):
         result = dpyseg.segment(path)
         scene, pairs = result.fit.data[0], rng.integers(result.labels.size, size=(2, PAIRS))
         mode = [

@@ -4,7 +4,9 @@ import argparse
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,11 @@ from typing import Any
 import numpy as np
 import psutil
 from skimage import graph, segmentation
+from tqdm import tqdm
+
+from dpyseg import FitWarning
+from dpyseg.analysis.label_files import read_segmentations
+from dpyseg.analysis.metrics import agreement, pool
 
 
 def bsds_parser(description: str | None) -> argparse.ArgumentParser:
@@ -29,6 +36,40 @@ def bsds_images(options: argparse.Namespace) -> list[Path]:
     return images[:: options.every]
 
 
+def bsds_examples(options: argparse.Namespace) -> Iterator[tuple[Path, list[np.ndarray]]]:
+    """Each image, with the segmentations that people made of it."""
+    warnings.simplefilter("ignore", FitWarning)
+    truths = options.bsds500 / "groundTruth" / options.split
+    for path in tqdm(bsds_images(options), mininterval=10):
+        yield path, read_segmentations(truths / f"{path.stem}.mat")
+
+
+class RegionScores:
+    """Covering, PRI and VI of several methods, pooled over images."""
+
+    def __init__(self) -> None:
+        self._scores: dict[str, list[Any]] = defaultdict(list)
+        self._segments: dict[str, list[int]] = defaultdict(list)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._scores)
+
+    def add(self, name: str, labels: np.ndarray, people: Sequence[np.ndarray]) -> None:
+        self._scores[name].append([agreement(labels, person) for person in people])
+        self._segments[name].append(len(np.unique(labels)))
+
+    def covering(self, name: str) -> float:
+        return pool(self._scores[name]).covering
+
+    def print(self, names: Iterable[str]) -> None:
+        rows = (
+            [n, *(f"{x:.3f}" for x in pool(self._scores[n])), f"{np.mean(self._segments[n]):.1f}"]
+            for n in names
+        )
+        print_table(["Method", "Covering ↑", "PRI ↑", "VI ↓", "Segments"], rows)
+
+
 def skimage_normalized_cuts(rgb: np.ndarray) -> np.ndarray:
     """The comparable pipeline in scikit-image."""
     superpixels = segmentation.slic(rgb, n_segments=400, compactness=30, start_label=1)
@@ -42,8 +83,11 @@ def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tupl
 
 
 def run_command(*arguments: str | Path) -> tuple[float, float]:
-    """The seconds that `dpyseg` takes, and the peak megabytes of all its processes together."""
-    command = [Path(sys.executable).with_name("dpyseg"), *arguments]
+    return run_process(Path(sys.executable).with_name("dpyseg"), *arguments)
+
+
+def run_process(*command: str | Path) -> tuple[float, float]:
+    """The seconds that a command takes, and the peak megabytes of all its processes together."""
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:

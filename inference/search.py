@@ -56,7 +56,9 @@ class Search:
         return winner
 
     def _run(self, guide: Guide) -> Run:
-        optim = NaturalGradient(JOINT_STEP if isinstance(guide, DPYGuide) else 0.5, stiff=self._kernel_settings)
+        optim = NaturalGradient(
+            JOINT_STEP if isinstance(guide, DPYGuide) else 0.5, stiff=self._kernel_settings
+        )
         loss = FastELBO(optim, approximate=bool(self.structure.objections))
         self.runs.append(
             Run(self.model, guide, self.data, optim, loss, self.tolerance, self.callback)

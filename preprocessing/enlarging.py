@@ -12,6 +12,7 @@ RADIUS = 3  # of the window in which pixels vote
 PASSES = 3
 INERTIA = 0.2  # the lead that it takes to move a pixel; at a tie a whole row would unravel
 COLOUR_SCALE = 20.0  # the distance in RGB levels at which a vote falls to a half
+RUN = 128
 RING = ((-1, 0), (-1, 1), (0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1))
 
 
@@ -44,7 +45,8 @@ def enlarge(labels: np.ndarray, shape: tuple[int, ...], rgb: np.ndarray | None) 
     The size is doubled again and again, and each time the pixels along the borders vote on them.
     """
     zoom = max(shape[0] / labels.shape[0], shape[1] / labels.shape[1])
-    guide, levels = rgb if rgb is None else Image.fromarray(rgb), []
+    guide = None if rgb is None else Image.fromarray(rgb)
+    levels: list[tuple[tuple[int, ...], np.ndarray | None]] = []
     for _ in range(max(math.ceil(math.log2(zoom) - 0.3), int(zoom > 1))):
         if levels and guide is not None:
             guide = guide.reduce(2)
@@ -72,7 +74,7 @@ def _vote(labels: np.ndarray, rgb: np.ndarray) -> None:
                 labels[row],
                 labels[min(row + 1, height - 1)],
             )
-            for column in range(width):
+            for column in _columns_near_borders(above, here, below):
                 own = other = here[column]
                 left, right = here[max(column - 1, 0)], here[min(column + 1, width - 1)]
                 for neighbour in (above[column], below[column], left, right):
@@ -92,6 +94,20 @@ def _vote(labels: np.ndarray, rgb: np.ndarray) -> None:
                             lead += side * vote / (1 + distance / COLOUR_SCALE**2)
                 if lead > INERTIA:
                     here[column] = other
+
+
+@njit(cache=True)
+def _columns_near_borders(above: np.ndarray, here: np.ndarray, below: np.ndarray) -> list[int]:
+    """Most of a large image is far from any border, and runs of it are quick to rule out."""
+    columns = [0][:0]  # Numba needs the type
+    for first in range(0, len(here), RUN):
+        start, stop, own, differences = max(first - 1, 0), first + RUN + 1, here[first], 0
+        for line in (above[start:stop], here[start:stop], below[start:stop]):
+            for place in range(len(line)):
+                differences |= line[place] ^ own
+        if differences:
+            columns.extend(range(first, min(first + RUN, len(here))))
+    return columns
 
 
 @njit(cache=True, inline="always")

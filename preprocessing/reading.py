@@ -111,9 +111,9 @@ def _flattened(
     rgb = np.ascontiguousarray(rgb if rgb.shape[2] == 3 else rgb.repeat(3, 2))
     if translucent or mask is not None:
         alpha = _to_bytes(pixels[..., -1:], mask)[..., 0] if translucent else np.uint8(255)
-        alpha = Image.fromarray(alpha * (True if mask is None else mask))
-        white = Image.new("RGB", alpha.size, "white")
-        white.paste(Image.fromarray(rgb), mask=alpha)
+        opacity = Image.fromarray(alpha * (True if mask is None else mask))
+        white = Image.new("RGB", opacity.size, "white")
+        white.paste(Image.fromarray(rgb), mask=opacity)
         rgb = np.asarray(white)
     return rgb, mask
 

@@ -110,3 +110,10 @@ def test_a_topic_is_drawn_along_its_edges():
     figure = plots.topics(dpyseg.Extractor(DenseSIFT(groups=()), [layer.flatten(1)], 1.0))
     ink = np.ma.filled(figure.axes[0].images[0].get_array(), 0)
     assert ink.sum(1).argmax() < len(ink) / 4 and ink.sum(1).max() > 5 * ink.sum(0).max()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_learns_and_extracts(extractor):
+    assert extractor.to("cuda")(IMAGES[0]) == pytest.approx(extractor(IMAGES[0]), abs=0.01)
+    learned = dpyseg.learn_features(IMAGES, topics=(8, 6), steps=5, documents=200, device="cuda")
+    assert np.isfinite(learned(IMAGES[0])).all()

@@ -120,3 +120,17 @@ def test_labels_of_the_users_own_are_not_overwritten(folder, command, capsys):
     assert main([command, str(folder / "in"), "--out", str(folder / "out")]) == 1
     assert "not written by dpyseg" in capsys.readouterr().err
     assert (folder / "out/labels/0.png").read_bytes() == (folder / "in/0.png").read_bytes()
+
+
+def test_discover_keeps_its_labels_until_something_changes(folder):
+    def discover(*options):
+        before = stamps(folder)
+        main(["discover", str(folder / "in"), "--out", str(folder / "out"), *options])
+        return sorted(name for name, stamp in stamps(folder).items() if before.get(name) != stamp)
+
+    assert discover() == ["0", "1", "2"]
+    shares = summary(folder)
+    (folder / "out/labels/1.png").unlink()
+    assert discover() == ["1"] and summary(folder) == shares
+    (folder / "in/1.png").write_text("no longer an image")
+    assert discover("--breadth", "0.1") == sorted(stamps(folder)) == ["0", "2"]

@@ -1,0 +1,70 @@
+"""What each part of `segment` contributes, and what it would gain by knowing the truth.
+
+The truth is the first person's segmentation, and such rows are scored against everyone.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from shared import RegionScores, bsds_examples, bsds_parser
+
+import dpyseg
+from dpyseg.analysis.metrics import agreement
+from dpyseg.inference.starts import contour_starts
+from dpyseg.models import DPY
+from dpyseg.preprocessing import Data
+from dpyseg.preprocessing.merging import by_area
+
+THRESHOLDS = tuple(np.round(np.arange(0.2, 0.41, 0.01), 2))
+
+
+def fitted(data: Data, model: DPY = DPY(), **options: Any) -> np.ndarray:
+    return dpyseg.Segmentation(dpyseg.fit(model, data, **options)).labels
+
+
+def labellings(data: Data, truth: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    scene, graph, most = data[0], data[0].graph, DPY().truncation
+    result = dpyseg.Segmentation(dpyseg.fit(DPY(), data))
+    yield "The default", result.labels
+    starts = dict(zip(THRESHOLDS, contour_starts(graph, most, THRESHOLDS), strict=True))
+    for threshold, start in starts.items():
+        yield (
+            f"No model: the starts alone, at their best threshold ({threshold})",
+            scene.paint(start),
+        )
+    yield "One start, and no simplification", fitted(data, init=starts[0.29])
+    for name in scene.counts:
+        others = [other for other in scene.counts if other != name]
+        yield f"Without the {name} histogram", fitted(data, DPY(histograms=others))
+
+    overlaps = np.zeros((len(graph), truth.max() + 1), int)
+    np.add.at(overlaps, (graph.index, truth), 1)
+    true = by_area(overlaps.argmax(1), graph.areas).clip(max=most - 1)
+    crossing = true[graph.edges[:, 0]] != true[graph.edges[:, 1]]
+    contoured = replace(scene, graph=replace(graph, contours=np.where(crossing, 0.7, 0.03)))
+    words = {"truth": np.eye(most)[true] * graph.areas[:, None]}
+    modes = (dpyseg.Segmentation(fit).labels for fit in result.fit.restarts)
+    yield (
+        "The truth chooses among the modes",
+        max(modes, key=lambda x: agreement(x, truth).covering),
+    )
+    yield "The truth as the start", fitted(data, init=true)
+    yield "The truth as a fourth histogram", fitted(data.with_counts([{**scene.counts, **words}]))
+    yield "The truth as the contours", fitted(Data([contoured]))
+    yield "The truth on the superpixels", scene.paint(true)
+    yield "The truth itself", truth
+
+
+def main() -> None:
+    table = RegionScores()
+    for path, people in bsds_examples(bsds_parser(__doc__).parse_args()):
+        for name, labels in labellings(dpyseg.preprocess(path), people[0]):
+            table.add(name, labels, people)
+    starts = sorted((name for name in table.names if "alone" in name), key=table.covering)
+    table.print(name for name in table.names if name not in starts[:-1])
+
+
+if __name__ == "__main__":
+    main()
