@@ -1,7 +1,7 @@
 """Ranking fits of the same data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
@@ -120,7 +120,9 @@ def compare(
     ValueError
         If the ELBOs are of different counts or weights. The message names the difference.
     """
-    if not isinstance(fits, Mapping):
+    if not (
+        isinstance(fits, Mapping) and all(isinstance(f, Solution | Iterable) for f in fits.values())
+    ):
         raise TypeError('compare takes fits by name, as in {"dpy": fit, "hpy": other}')
     groups = {
         name: [each] if isinstance(each, Solution) else list(each) for name, each in fits.items()

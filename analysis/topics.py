@@ -11,10 +11,12 @@ from dpyseg.guides import RLDAGuide
 from dpyseg.guides.family import prior_concentration
 from dpyseg.guides.topic_table import TopicTable, geometric_mean
 from dpyseg.inference.solution import Solution
+from dpyseg.models.rlda import expansions
 from dpyseg.preprocessing import Corpus
 
 CERTAIN = 1e9  # the pseudo-count that stands for a topic which was given
 UNUSED = 0.01  # of an even share of the tokens
+ALIKE = 0.25  # mean total variation from the mean topic
 ITERATIONS = 30
 
 
@@ -61,6 +63,10 @@ def diagnose_topics(fit: Solution) -> Diagnosis:
     unused = [int((each < UNUSED * each.mean()).sum()) for each in tokens]
     message = f"The unused topics in each layer, from the bottom, are {unused}."
     usage = Finding("topics", "note", message + " Fewer would do." * any(unused))
+    top = expansions([layer / layer.sum(1, keepdim=True) for layer in layers_of(fit)[0]])[-1]
+    shares = tokens[-1] / tokens[-1].sum()
+    if len(top) > 1 and shares @ (top - shares @ top).abs().sum(1) / 2 < ALIKE:
+        usage = Finding("topics", "problem", "The top topics are all alike. Use another start.")
     message = "There was one start. Fit with other seeds, and compare."
     findings = (convergence, terms_finding(fit), usage, Finding("restarts", "not checked", message))
     importance = Finding("importance", "not checked", "Pareto k is not estimated for a corpus.")

@@ -41,7 +41,7 @@ def segment_files(
     DPY(detail=settings["detail"])
     check_seed(settings["seed"])
     work = partial(_segment, uncertainty, settings, check_device(device))
-    results = Results(out, work, settings | {"uncertainty": uncertainty})
+    results = Results(out, "segments", work, settings | {"uncertainty": uncertainty})
     return results.run(inputs, "Segmented", jobs if device == "cpu" else jobs or 1)
 
 
@@ -61,7 +61,9 @@ def label_files(model: Path, inputs: Sequence[Path], out: Path, jobs: int | None
     collection = saved.collection if type(saved) is Fit else saved
     if not isinstance(collection, Collection):
         raise ValueError(f"{model} holds no categories: make one with dpyseg discover")
-    results = Results(out, partial(_label, collection, str(model)), {"model": digest_of(model)})
+    results = Results(
+        out, "categories", partial(_label, collection, str(model)), {"model": digest_of(model)}
+    )
     return results.run(inputs, "Labelled", jobs)
 
 

@@ -121,7 +121,7 @@ def discover(
     folder = None if out is None else Path(out).absolute()
     named, started = _named(images, folder), time.time()
     if folder:
-        check_results(folder, named)
+        check_results(folder, named, "categories")
     if features is None and pretrained:
         features = ()  # beside pretrained words, the others only blur the categories
     elif features is None:

@@ -60,7 +60,12 @@ class Discovery:
         for item, image in zip(self.items, self.labelled, strict=True):
             shares = {k: round(float(image.shares[k]), 4) for k in self.shares if image.shares[k]}
             images[item.name] = {"input": name_of(item.source), "shares": shares}
-        return {"shares": self.shares, "history": self.history, "images": images}
+        return {
+            "holds": "categories",
+            "shares": self.shares,
+            "history": self.history,
+            "images": images,
+        }
 
     def write_report(self, path: str | os.PathLike) -> None:
         """One HTML page: each category with its typical regions, and overlays of some images."""

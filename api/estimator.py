@@ -13,6 +13,14 @@ from dpyseg.preprocessing.reading import ImageSource
 from dpyseg.topics import learn_features
 
 
+def _images(X: Any) -> list[ImageSource]:
+    """One image is iterable too, and would pass for a batch of its rows."""
+    shape: Any = getattr(X, "shape", ())
+    if isinstance(X, str) or len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4):
+        raise ValueError("X must be a sequence of images: put a single image in a list")
+    return list(X)
+
+
 class TopicFeatures(TransformerMixin, BaseEstimator):
     """Images to pyramid-pooled topic activations. The settings are those of `learn_features`.
 
@@ -32,12 +40,12 @@ class TopicFeatures(TransformerMixin, BaseEstimator):
         self.documents, self.sift, self.seed = documents, sift, seed
 
     def fit(self, X: Iterable[ImageSource], y: Any = None) -> Self:
-        self.extractor_ = learn_features(list(X), **self.get_params(deep=False))
+        self.extractor_ = learn_features(_images(X), **self.get_params(deep=False))
         return self
 
     def transform(self, X: Iterable[ImageSource]) -> np.ndarray:
         check_is_fitted(self)
-        return self.extractor_.transform(X)
+        return self.extractor_.transform(_images(X))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         check_is_fitted(self)

@@ -152,6 +152,13 @@ class Extractor:
         return cls(from_json(header["sift"]), layers, **header["settings"])
 
 
+def check_layer(extractor: Extractor, layer: int) -> None:
+    if not isinstance(extractor, Extractor):
+        raise TypeError(f"pass an Extractor, such as fit.extractor, not {type(extractor).__name__}")
+    if layer not in range(len(extractor.sizes)):
+        raise ValueError(f"layer must be from 0 to {len(extractor.sizes) - 1}")
+
+
 @dataclass(frozen=True)
 class Topics(Feature):
     """A histogram of one layer's topics, for the segmentation models to observe."""
@@ -162,9 +169,12 @@ class Topics(Feature):
     shares: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if self.layer not in range(len(self.extractor.sizes)):
-            raise ValueError(f"layer must be from 0 to {len(self.extractor.sizes) - 1}")
+        check_layer(self.extractor, self.layer)
         object.__setattr__(self, "words", self.extractor.sizes[self.layer])
+
+    @property
+    def name(self) -> str:
+        return f"topics{self.layer or ''}"
 
     def describe(self, picture: Picture) -> np.ndarray:
         active = self.extractor.activations(picture.rgb)[self.layer] + 1e-3  # blank is uniform

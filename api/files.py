@@ -19,6 +19,12 @@ from dpyseg.preprocessing.decoding import open_image
 
 _FORMATS = "avif bmp gif heic heif hif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
 IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in _FORMATS.split())
+RESULT_FILES = {
+    "labels": "labels/{}.png",
+    "overlay": "overlays/{}.jpg",
+    "boundaries": "boundaries/{}.png",
+    "uncertainty": "uncertainty/{}.png",
+}
 
 
 def result_folders(out: Path) -> list[Path]:
@@ -68,6 +74,8 @@ def find_images(
 
 
 def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
+    if read_summary(folder):  # an earlier run's results are no photographs
+        skipped = skipped | {each.resolve() for each in result_folders(folder)}
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue
@@ -101,23 +109,32 @@ def check_writable(folder: Path) -> None:
         raise OSError(error.errno, error.strerror, str(folder)) from error
 
 
-def check_results(out: Path, names: Iterable[str]) -> dict[str, Any]:
-    """Check that results can go here and would replace nothing else. Returns any old summary."""
-    path = out / "summary.json"
-    try:
-        summary = json.loads(path.read_bytes()) if path.exists() else {"images": {}}
-        summary = summary | {"images": dict(summary["images"])}
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(
-            f"{path} was not written by dpyseg: move it, or choose another --out"
-        ) from error
-    for name in names:
-        path = out / "labels" / f"{name}.png"
-        if name not in summary["images"] and path.exists() and label_record(path) is None:
+def read_summary(out: Path) -> dict[str, Any] | None:
+    """None if the folder's summary is missing or is not dpyseg's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        summary = json.loads((out / "summary.json").read_bytes())
+        return summary | {"holds": str(summary["holds"]), "images": dict(summary["images"])}
+    return None
+
+
+def check_results(out: Path, names: Iterable[str], holds: str) -> None:
+    """Check that "segments" or "categories" can go here, and would replace nothing else."""
+    summary = read_summary(out)
+    if summary and summary["holds"] != holds:
+        raise ValueError(f"{out} holds {summary['holds']}, not {holds}: choose another --out")
+    new = [name for name in names if not summary or name not in summary["images"]]
+    paths = [out / pattern.format(name) for name in new for pattern in RESULT_FILES.values()]
+    for path in paths + [out / "summary.json"] * (summary is None):
+        if path.exists() and not _is_marked(path):
             raise ValueError(f"{path} was not written by dpyseg: move it, or choose another --out")
     for folder in (out, out / "labels"):
         check_writable(folder)
-    return summary
+
+
+def _is_marked(path: Path) -> bool:
+    with suppress(OSError, ValueError, SyntaxError), open_image(path) as image:
+        return "dpyseg" in image.info or image.info.get("comment") == b"dpyseg"
+    return False
 
 
 def check_output_file(out: Path, inputs: Sequence[Path]) -> None:
@@ -152,12 +169,20 @@ def remove_partial_files(folders: Iterable[Path], before: float) -> None:
                     path.unlink()
 
 
-def write_labels(path: Path, labels: np.ndarray, record: str = "{}") -> None:
-    """A 16-bit PNG, in which -1 becomes 65535, marked as dpyseg's by a JSON record."""
+def write_image(path: Path, pixels: np.ndarray, record: str = "{}") -> None:
+    """A JPEG or a PNG, marked as dpyseg's. A PNG also carries a JSON record."""
     info = PngInfo()
     info.add_text("dpyseg", record)
     with atomically(path) as file:
-        Image.fromarray(labels.astype(np.uint16)).save(file, "PNG", compress_level=1, pnginfo=info)
+        if path.suffix == ".jpg":
+            Image.fromarray(pixels).save(file, "JPEG", quality=90, comment=b"dpyseg")
+        else:
+            Image.fromarray(pixels).save(file, "PNG", compress_level=1, pnginfo=info)
+
+
+def write_labels(path: Path, labels: np.ndarray, record: str) -> None:
+    """In 16 bits, so that -1 becomes 65535."""
+    write_image(path, labels.astype(np.uint16), record)
 
 
 def label_record(path: Path) -> dict[str, Any] | None:

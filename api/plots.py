@@ -11,10 +11,10 @@ from skimage.color import lab2rgb
 from skimage.util import montage
 
 from dpyseg.analysis import pictures
-from dpyseg.analysis.comparison import Comparison
+from dpyseg.analysis.comparison import Comparison, check_request
 from dpyseg.analysis.glyphs import glyphs
 from dpyseg.analysis.predictive import replays, structure_behind
-from dpyseg.extractor import Extractor
+from dpyseg.extractor import Extractor, check_layer
 from dpyseg.fitting import Fit
 from dpyseg.models import Model
 from dpyseg.models.base import prefixed
@@ -32,6 +32,13 @@ def _canvas(
     return flat[0].get_figure(root=True), flat
 
 
+def _fit_of(result: Segmentation | Fit, regions: bool = False) -> Fit:
+    fit = result.fit if isinstance(result, Segmentation) else result
+    if regions and not fit.responsibilities:
+        raise ValueError("this plot needs a model that has regions, such as DPY()")
+    return fit
+
+
 def _show(ax: Axes, scene: Scene, ids: np.ndarray, title: str, on_pixels: bool = True) -> None:
     labels = scene.graph.spread(ids)
     ax.imshow(
@@ -45,6 +52,7 @@ def _show(ax: Axes, scene: Scene, ids: np.ndarray, title: str, on_pixels: bool =
 
 def overlay(result: Segmentation | Fit, image: int = 0, ax: Axes | None = None) -> Figure:
     """A result's segments, or a fit's regions or categories, on the image."""
+    _fit_of(result, regions=True)
     figure, (ax,) = _canvas(ax)
     if isinstance(result, Segmentation):
         _show(ax, result.fit.data[0], result.assignments, f"{result.count} segments")
@@ -59,18 +67,24 @@ def overlay(result: Segmentation | Fit, image: int = 0, ax: Axes | None = None) 
 
 def uncertainty(result: Segmentation, axes: Sequence[Axes] | None = None) -> Figure:
     """The boundary probability and the uncertainty map, side by side."""
+    if not isinstance(result, Segmentation):
+        raise TypeError("this plot takes what dpyseg.segment returns, or Segmentation(fit)")
     figure, (left, right) = _canvas(axes, 2)
+    hidden = result.labels < 0
     for ax, values, title, style in (
         (left, result.boundary_probability, "Chance of a boundary", {"cmap": "gray_r", "vmax": 1}),
         (right, result.uncertainty, "Uncertainty", {"cmap": "magma"}),
     ):
-        figure.colorbar(ax.imshow(values, vmin=0, **style), ax=ax, shrink=0.8)
+        figure.colorbar(
+            ax.imshow(np.ma.array(values, mask=hidden), vmin=0, **style), ax=ax, shrink=0.8
+        )
         ax.set(title=title, xticks=[], yticks=[])
     return figure
 
 
 def traces(fit: Fit, ax: Axes | None = None) -> Figure:
     """The ELBO at each step of each start, as far as it was run."""
+    fit = _fit_of(fit)
     figure, (ax,) = _canvas(ax)
     for number, (_, history) in enumerate(fit.other_starts):
         ax.plot(history, color="0.6", label="other starts" if number == 0 else None)
@@ -82,6 +96,7 @@ def traces(fit: Fit, ax: Axes | None = None) -> Figure:
 
 def layers(fit: Fit, count: int = 4, image: int = 0, axes: Sequence[Axes] | None = None) -> Figure:
     """The first layers' means. A layer claims the blue part, which lies under its threshold."""
+    fit = _fit_of(fit)
     images = structure_behind(fit).images
     if not images or images[image].layers is None:
         raise ValueError("this model has no layers")
@@ -106,6 +121,7 @@ def layers(fit: Fit, count: int = 4, image: int = 0, axes: Sequence[Axes] | None
 
 def sticks(fit: Fit, image: int = 0, ax: Axes | None = None) -> Figure:
     """The regions' shares by rank, against the prior's mean stick weights and their power law."""
+    fit = _fit_of(fit)
     prior = getattr(fit.declared, "sticks", None)
     if prior is None:
         raise ValueError("this plot needs a declared model, such as DPY()")
@@ -138,6 +154,8 @@ def sticks(fit: Fit, image: int = 0, ax: Axes | None = None) -> Figure:
 
 def appearance(fit: Fit, histogram: str = "colour", ax: Axes | None = None) -> Figure:
     """The words of each category in use or, without categories, of the first image's regions."""
+    fit = _fit_of(fit, regions=True)
+    check_request(fit.data, 1, histogram)
     figure, (ax,) = _canvas(ax, size=(7, 3.4))
     pairs = list(zip(fit.class_probs(), fit.data, strict=True))[: None if fit.category_probs else 1]
     used = np.unique(np.concatenate([probs.argmax(1) for probs, _ in pairs]))
@@ -202,8 +220,7 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
 
 def topics(extractor: Extractor, layer: int = 0, count: int = 32, ax: Axes | None = None) -> Figure:
     """A layer's most used topics, each as strokes along the edges that it expects."""
-    if layer not in range(len(extractor.sizes)):
-        raise ValueError(f"layer must be from 0 to {len(extractor.sizes) - 1}")
+    check_layer(extractor, layer)
     chosen = extractor.layers[layer].sum(1).argsort(descending=True)[:count]
     tiles = glyphs(extractor.sift, extractor.layers[: layer + 1], chosen)
     columns = min(len(tiles), 8)

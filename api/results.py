@@ -4,6 +4,7 @@ An image's label file is written last, and carries its record with a hash of all
 on. So a result is whole if that file is there, and is current if the hash agrees.
 """
 
+import itertools
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,19 +14,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 from tqdm import tqdm
 
 from dpyseg.analysis.pictures import overlay
 from dpyseg.collection import digest_of
 from dpyseg.files import (
-    atomically,
+    RESULT_FILES,
     check_results,
     find_images,
     label_record,
+    read_summary,
     remove_partial_files,
     result_folders,
     say,
+    write_image,
     write_json,
     write_labels,
 )
@@ -36,13 +38,6 @@ from dpyseg.preprocessing.reading import Pixels, read_pixels
 from dpyseg.workers import default_jobs, workers
 from dpyseg.workspace import key_of
 
-FILES = {
-    "labels": "labels/{}.png",
-    "overlay": "overlays/{}.jpg",
-    "boundaries": "boundaries/{}.png",
-    "uncertainty": "uncertainty/{}.png",
-}
-
 Record = dict[str, Any]
 
 
@@ -50,12 +45,33 @@ class Outcome(NamedTuple):
     fit: Fit
     ids: np.ndarray  #: of each superpixel
     entries: Record  #: for the summary
-    maps: Mapping[str, np.ndarray] = {}  #: (H, W) from 0 to 1, by their names in `FILES`
+    maps: Mapping[str, np.ndarray] = {}  #: (H, W) from 0 to 1, by their names in `RESULT_FILES`
+
+
+def _beside_earlier(images: dict[str, Path], earlier: Mapping[str, Record]) -> dict[str, Path]:
+    """Rename images so that none takes the results of another that an earlier run was given."""
+    owners = {name.casefold(): Path(r["source"]) for name, r in earlier.items() if "source" in r}
+    owners = {name: path for name, path in owners.items() if path.exists()}
+    named = {}
+    for wanted, path in images.items():
+        stem, source = wanted.removesuffix(path.suffix), path.resolve()
+        numbered = (f"{stem}{path.suffix}-{number}" for number in itertools.count(2))
+        choices = itertools.chain([wanted, stem + path.suffix], numbered)
+        if owners.get(stem.casefold()) == source and stem not in named:  # it had no rival then
+            choices = itertools.chain([stem], choices)
+        name = next(
+            n
+            for n in choices
+            if n not in named and owners.setdefault(n.casefold(), source) == source
+        )
+        named[name] = path
+    return named
 
 
 @dataclass(frozen=True)
 class Results:
     out: Path
+    holds: str  #: "segments" or "categories"
     work: Callable[[Pixels], Outcome]
     settings: Record  #: all else that the results depend on
 
@@ -64,7 +80,9 @@ class Results:
         if jobs is not None:
             check_count("jobs", jobs, 1024)
         images, started = find_images(inputs, self.out, result_folders(self.out)), time.time()
-        summary = check_results(self.out, images)
+        summary = read_summary(self.out) or {"holds": self.holds, "images": {}}
+        images = _beside_earlier(images, summary["images"])
+        check_results(self.out, images, self.holds)
         records = {name: self._current(name, path) for name, path in images.items()}
         wanted = [(name, path) for name, path in images.items() if not records[name]]
         try:
@@ -81,7 +99,11 @@ class Results:
                         say(record["error"])
         finally:
             others = {name: old for name, old in summary["images"].items() if name not in records}
-            finished = {name: record for name, record in records.items() if record}
+            finished = {
+                name: record | {"source": str(images[name].resolve())}
+                for name, record in records.items()
+                if record
+            }
             write_json(self.out / "summary.json", summary | {"images": others | finished})
         remove_partial_files([self.out, *result_folders(self.out)], before=started)
         good = sum("error" not in record for record in finished.values())
@@ -93,19 +115,19 @@ class Results:
         return key_of(self.settings, digest_of(path), fitted=True)
 
     def _current(self, name: str, path: Path) -> Record | None:
-        record = label_record(self.out / FILES["labels"].format(name))
+        record = label_record(self.out / RESULT_FILES["labels"].format(name))
         try:
             if not record or record.get("key") != self._key(path):
                 return None
         except ImageError:
             return None
-        files = {kind: FILES[kind].format(name) for kind in FILES if kind in record}
+        files = {kind: RESULT_FILES[kind].format(name) for kind in RESULT_FILES if kind in record}
         whole = all((self.out / file).exists() for file in files.values())
         return record | files | {"input": str(path)} if whole else None
 
     def _make(self, image: tuple[str, Path]) -> Record:
         (name, path), started = image, time.perf_counter()
-        files = {kind: pattern.format(name) for kind, pattern in FILES.items()}
+        files = {kind: pattern.format(name) for kind, pattern in RESULT_FILES.items()}
         try:
             key, pixels = self._key(path), read_pixels(path)
             fit, ids, entries, maps = self.work(pixels)
@@ -117,13 +139,9 @@ class Results:
         assert scene.rgb is not None
         labels = scene.paint(ids, pixels.rgb)
         self._remove(files)
-        with atomically(self.out / files["overlay"]) as file:
-            Image.fromarray(overlay(scene.rgb, scene.graph.spread(ids))).save(
-                file, "JPEG", quality=90
-            )
+        write_image(self.out / files["overlay"], overlay(scene.rgb, scene.graph.spread(ids)))
         for kind, values in maps.items():
-            with atomically(self.out / files[kind]) as file:
-                Image.fromarray(np.rint(255 * values).astype(np.uint8)).save(file, "PNG")
+            write_image(self.out / files[kind], np.rint(255 * values).astype(np.uint8))
         record = {kind: files[kind] for kind in ("labels", "overlay", *maps)} | entries
         record |= {"notes": fit.notes, "key": key}
         write_labels(self.out / files["labels"], labels, json.dumps(record))

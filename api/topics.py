@@ -22,6 +22,7 @@ from dpyseg.models import RLDA
 from dpyseg.models.randomness import seeded
 from dpyseg.models.settings import check_count
 from dpyseg.preprocessing import Corpus, DenseSIFT
+from dpyseg.preprocessing.corpus import check_corpus
 from dpyseg.preprocessing.reading import ImageSource
 
 ARVIZ_DOCUMENTS = 256
@@ -69,6 +70,7 @@ class TopicFit(Fit):
         return diagnose_topics(self)
 
     def _alike(self, corpus: Corpus) -> Corpus:
+        check_corpus(corpus)
         if corpus.counts.shape[1:] != self.data.counts.shape[1:]:
             raise ValueError(f"{corpus!r} has other positions or words than {self.data!r}")
         return corpus.to(self.data.counts.device)

@@ -149,7 +149,10 @@ class Sampler:
 
     def settle(self, params: Mapping[str, Tensor]) -> None:
         """Move to a state that suits the given topics, by sweeping with them as the prior."""
-        given = [params[f"{name}.concentration"].cpu().double().numpy() for name in self.names]
+        given = [
+            params.get(f"{name}.concentration", torch.empty(0)).cpu().double().numpy()
+            for name in self.names
+        ]
         if [x.shape for x in given] != [x.shape for x in self.priors]:
             raise ValueError(f"init needs topics of shapes {[x.shape for x in self.priors]}")
         own, self.priors = (

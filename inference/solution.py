@@ -20,8 +20,9 @@ from dpyseg.models.base import prefixed
 from dpyseg.models.dpy import DPY
 from dpyseg.models.randomness import seeded
 from dpyseg.models.reading import is_declaration, structure_of
+from dpyseg.models.rlda import RLDA
 from dpyseg.models.structure import Program, Structure
-from dpyseg.preprocessing.corpus import Corpus
+from dpyseg.preprocessing.corpus import Corpus, check_corpus
 from dpyseg.preprocessing.data import Data
 
 
@@ -44,6 +45,8 @@ class Solution(Summary):
 
 
 def solve(model: Program, data: Data | Corpus, options: Options) -> Solution:
+    if isinstance(model, RLDA):
+        check_corpus(data)
     if not isinstance(data, Data | Corpus):
         raise TypeError(
             f"data must be what dpyseg.preprocess returns, or a Corpus, not {type(data).__name__}"

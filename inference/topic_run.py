@@ -47,7 +47,7 @@ class TopicRun(Run):
     """Each step takes a random minibatch.
 
     With natural gradients, the run has converged once twenty steps gain less than `tolerance`
-    nats a token on a fixed batch.
+    nats a token on a fixed batch, and no more than the twenty before.
     """
 
     data: Corpus
@@ -60,7 +60,7 @@ class TopicRun(Run):
             with self.scope():
                 top = len(self.guide.structure(self.data.batch(slice(1))).layers[-1].value)
         self._size = batch_size(self.data, top)
-        self._watched, self._level = self._random_batch(), -math.inf
+        self._watched, self._level, self._gain = self._random_batch(), -math.inf, math.inf
         self._full_step = getattr(self.optim, "step_size", None)
 
     def _random_batch(self) -> Corpus:
@@ -80,7 +80,10 @@ class TopicRun(Run):
             level = -TopicELBO().loss(self.model, self.guide, self._watched)
             with torch.no_grad():
                 level += topics_kl(self.guide.structure(self._watched), self.guide).item()
-            self.converged, self._level = level - self._level < self.tolerance, level
+            gain = level - self._level
+            # Topics that are all alike gain little at first too, but ever more.
+            self.converged = gain < self.tolerance and gain <= max(self._gain, 0) < math.inf
+            self._level, self._gain = level, gain
 
 
 def feed_forward(

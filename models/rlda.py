@@ -17,7 +17,7 @@ from dpyseg.models.base import Simulation, Values
 from dpyseg.models.distributions import Lazy, draw_counts, log_multinomial_coefficient
 from dpyseg.models.randomness import seeded
 from dpyseg.models.settings import check_count, check_positive
-from dpyseg.preprocessing.corpus import Corpus
+from dpyseg.preprocessing.corpus import Corpus, check_corpus
 
 MAX_TOPICS = 4096
 MAX_TABLE = 2**25  # top topics times the counts in a document
@@ -110,13 +110,12 @@ class RLDA:
 
     def shapes(self, corpus: Corpus) -> list[tuple[int, int, int]]:
         """Each layer's topics, positions and symbols, from the bottom up."""
-        if not isinstance(corpus, Corpus):
-            raise TypeError(f"RLDA takes a Corpus, as from Corpus.of(images), not {corpus!r}")
+        check_corpus(corpus)
         words, *axes = reversed(corpus.counts.shape[1:])
         top = len(self.topics) - 1
         if top >= max(len(axes), 1):
             raise ValueError(
-                f"{top + 1} layers need as many position axes, and {corpus!r} has {len(axes)}: "
+                f"{top + 1} layers need as many position axes, and the corpus has {len(axes)}: "
                 "give DenseSIFT one of its groups for each layer above the first"
             )
         positions = [*axes[:top], math.prod(axes[top:])]

@@ -9,7 +9,7 @@ from pyro.distributions import Dirichlet
 
 from dpyseg.models.rlda import RLDA, Tokens
 from dpyseg.models.structure import Program, Site, trace_sites
-from dpyseg.preprocessing.corpus import Corpus
+from dpyseg.preprocessing.corpus import Corpus, check_corpus
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,9 @@ class TopicStructure:
 
 def topics_of(model: Program, corpus: Corpus) -> TopicStructure | None:
     """None if the model does not observe `Tokens` through sites of its own."""
+    check_corpus(corpus)
     if type(model) is RLDA:
+        model.shapes(corpus)  # its refusals read better from outside a trace
         return _declared(model, corpus.counts.shape[1:], corpus.counts.device)
     return _read(model, corpus)
 

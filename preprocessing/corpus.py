@@ -15,6 +15,13 @@ from dpyseg.preprocessing.sift import DenseSIFT
 MOST_COUNTS = 2**29  # entries of a sampled corpus: 2 GB
 
 
+def check_corpus(value: object) -> None:
+    if not isinstance(value, Corpus):
+        raise TypeError(
+            f"RLDA takes a Corpus, as from Corpus.of(images), not {type(value).__name__}"
+        )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Corpus:
     """Documents of word counts, in which each token has a position at every layer."""

@@ -46,6 +46,8 @@ def read_pixels(source: ImageSource, mask: np.ndarray | Tensor | None = None) ->
             f"an image is a path, array, tensor or PIL image, not {type(source).__name__}"
         )
     try:
+        if isinstance(source, np.ma.MaskedArray) and mask is None:
+            mask = np.atleast_3d(np.ma.getmaskarray(source)).sum(2) == 0
         return Pixels(*_flattened(_channels_last(_decoded(source)), mask), name_of(source))
     except UnidentifiedImageError as error:
         cause = "not an image in a known format, or truncated"
@@ -71,6 +73,8 @@ def _decoded(source: ImageSource) -> np.ndarray:
             else np.dstack([source.rgb, source.mask * np.uint8(255)])
         )
     if isinstance(source, Tensor):
+        if source.ndim not in (2, 3):
+            raise ImageError(f"expected shape (H, W) or (1 to 4, H, W), not {tuple(source.shape)}")
         tensor = source.detach().cpu()
         tensor = tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
         source = (
@@ -126,6 +130,8 @@ def _to_bytes(pixels: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
     if not np.isfinite([least, most]).all():
         raise ImageError("some pixels are NaN or infinite")
     black, white = _range(least, most)
+    if 1.5 < most < 64 and (shown % 1).any():  # standardised, and not a very dark 0-255
+        white = most
     result = np.empty(pixels.shape, np.uint8)
     rows = max(2**20 // pixels[0].size, 1)  # in strips, to keep a large image's memory down
     for first in range(0, len(pixels), rows):

@@ -169,3 +169,8 @@ def test_the_callers_state_is_left_as_it_was(photo, album):
         torch.set_default_dtype(torch.float32)
         torch.set_num_threads(threads)
     assert (result.labels == expected).all()
+
+
+def test_a_masked_array_keeps_its_mask(photo):
+    dark = photo[..., 0] < 30
+    assert ((dpyseg.segment(np.ma.array(photo[..., 0], mask=dark)).labels < 0) == dark).all()

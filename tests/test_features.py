@@ -54,6 +54,8 @@ def test_every_method_and_depth_tells_stripes_apart(method, topics):
     classes = np.arange(12) % 3
     pipeline = make_pipeline(clone(transformer), NearestCentroid()).fit(IMAGES[:6], classes[:6])
     assert pipeline.score(IMAGES[6:], classes[6:]) == 1
+    with pytest.raises(ValueError, match="in a list"):
+        pipeline.predict(IMAGES[0])
     assert len(pipeline[0].get_feature_names_out()) == 21 * np.sum(topics)
 
 
@@ -99,7 +101,7 @@ def test_topics_alone_segment_two_textures(extractor, layer):
     image = np.hstack([stripes(0, shape=(96, 96)), stripes(np.pi / 2, shape=(96, 96))])
     features = [dpyseg.Topics(extractor, layer)]
     data = dpyseg.preprocess(image, superpixels=Watershed(150), features=features)
-    assert (data[0].counts["topics"].sum(1) == torch.from_numpy(data[0].graph.areas)).all()
+    assert (data[0].counts[features[0].name].sum(1) == torch.from_numpy(data[0].graph.areas)).all()
     labels = dpyseg.fit(DPY(kernel=dpyseg.models.Matern(), detail=3.0), data).labels[0]
     assert not set(labels[:, :60].ravel()) & set(labels[:, -60:].ravel())
 

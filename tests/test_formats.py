@@ -162,7 +162,9 @@ def test_grey_is_the_same_in_any_shape():
         assert (read_image(image) == GREY[..., None]).all()
 
 
-@pytest.mark.parametrize("values", [GREY * 1e-5, 3000 + GREY / 100, GREY - 128.0, GREY * 1e6])
+@pytest.mark.parametrize(
+    "values", [GREY * 1e-5, 3000 + GREY / 100, GREY - 128.0, GREY * 1e6, (GREY - 120.0) / 58]
+)
 def test_measurements_keep_their_contrast(values):
     assert np.corrcoef(read_image(values)[..., 0].ravel(), GREY.ravel())[0, 1] > 0.999
 

@@ -134,3 +134,15 @@ def test_discover_keeps_its_labels_until_something_changes(folder):
     assert discover() == ["1"] and summary(folder) == shares
     (folder / "in/1.png").write_text("no longer an image")
     assert discover("--breadth", "0.1") == sorted(stamps(folder)) == ["0", "2"]
+
+
+def test_runs_do_not_take_or_read_each_others_results(folder, album, capsys):
+    first = ["segment", str(folder / "in"), "--out", str(folder / "in/first")]
+    assert main(first) == 0 and redone(folder) == ["0", "1", "2"]
+    for _ in range(2):
+        assert main(["segment", str(album / "0.png"), "--out", str(folder / "out")]) == 0
+    shutil.copy(album / "5.png", folder / "in/1.jpg")
+    assert redone(folder) == ["1.jpg"]
+    assert sorted(summary(folder)) == sorted(stamps(folder)) == ["0", "0.png", "1", "1.jpg", "2"]
+    assert main(["discover", *first[1:]]) == 1
+    assert "holds segments" in capsys.readouterr().err

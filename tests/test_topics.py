@@ -246,3 +246,10 @@ def test_bad_declarations_name_their_cause(photo_data):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             make()
+
+
+def test_a_fit_that_is_stuck_on_like_topics_is_flagged(planted):
+    model, corpus, layers = planted
+    flat = {f"topics{n}.concentration": torch.ones_like(layer) for n, layer in enumerate(layers)}
+    assert dpyseg.fit(model, corpus, init=flat).diagnose()["topics"].status == "problem"
+    assert dpyseg.fit(model, corpus).diagnose()["topics"].status == "note"
