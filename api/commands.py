@@ -14,7 +14,8 @@ from tqdm import tqdm
 from dpyseg.analysis.comparison import check_request, compare
 from dpyseg.collection import Collection, digest_of
 from dpyseg.discovering import SUPERPIXEL_COUNT, discover
-from dpyseg.files import find_images, result_folders, say
+from dpyseg.files import result_folders, say
+from dpyseg.finding import find_images
 from dpyseg.fitting import Fit, FitWarning
 from dpyseg.guides import ThesisGuide
 from dpyseg.inference.options import Options, check_device, check_seed

@@ -15,13 +15,8 @@ from typing import Any
 from dpyseg import tasks
 from dpyseg.collection import Collection
 from dpyseg.discovery import Discovery
-from dpyseg.files import (
-    check_results,
-    find_images,
-    remove_partial_files,
-    result_folders,
-    write_json,
-)
+from dpyseg.files import check_results, remove_partial_files, result_folders, write_json
+from dpyseg.finding import find_images
 from dpyseg.fitting import FitWarning
 from dpyseg.inference.options import check_seed
 from dpyseg.inference.stochastic import Schedule

@@ -9,7 +9,8 @@ import numpy as np
 from tqdm import tqdm
 
 from dpyseg.extractor import Extractor
-from dpyseg.files import atomically, check_output_file, find_images, say
+from dpyseg.files import atomically, check_output_file, say
+from dpyseg.finding import find_images
 from dpyseg.models import RLDA
 from dpyseg.preprocessing import ImageError, Picture
 from dpyseg.storage import load

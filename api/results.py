@@ -21,7 +21,6 @@ from dpyseg.collection import digest_of
 from dpyseg.files import (
     RESULT_FILES,
     check_results,
-    find_images,
     label_record,
     read_summary,
     remove_partial_files,
@@ -31,6 +30,7 @@ from dpyseg.files import (
     write_json,
     write_labels,
 )
+from dpyseg.finding import find_images
 from dpyseg.fitting import Fit
 from dpyseg.models.settings import check_count
 from dpyseg.preprocessing import ImageError

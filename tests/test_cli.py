@@ -10,7 +10,8 @@ from scipy.io import savemat
 
 import dpyseg
 from dpyseg.cli import main
-from dpyseg.files import atomically, find_images
+from dpyseg.files import atomically
+from dpyseg.finding import find_images
 
 PIXELS, TRUTH = (array[::2, ::2] for array in layered_picture())
 
