@@ -17,7 +17,7 @@ from dpyseg.models.settings import check_count
 from dpyseg.preprocessing import NO_SEGMENT, Scene, Superpixels, Watershed, preprocess
 from dpyseg.preprocessing.merging import connected_segments
 from dpyseg.preprocessing.reading import ImageSource, read_pixels
-from dpyseg.workers import alone
+from dpyseg.workers import alone, serial_blas
 
 DRAWS = 128  # behind each calibrated summary
 DISTINCT = 0.1  # bits of variation of information between two alternatives
@@ -183,6 +183,7 @@ def segment(
     if detail is not None:
         model = replace(model, detail=detail)
     pixels = read_pixels(image, mask)
-    data = preprocess(pixels, superpixels=superpixels, pretrained=pretrained, seed=seed)
+    with serial_blas():
+        data = preprocess(pixels, superpixels=superpixels, pretrained=pretrained, seed=seed)
     with alone():  # one image's matrices are too small to gain from threads
         return Segmentation(fit(model, data, device=device, seed=seed), pixels.rgb)

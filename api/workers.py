@@ -34,10 +34,17 @@ def alone() -> Iterator[None]:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            with _thread_pools().limit(limits=1, user_api="blas"):
+            with serial_blas():
                 yield
         finally:
             torch.set_num_threads(threads)
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """NumPy's idle threads spin, and take the cores from torch's."""
+    with _LOCK, _thread_pools().limit(limits=1, user_api="blas"):
+        yield
 
 
 @cache

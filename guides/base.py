@@ -1,6 +1,7 @@
 """What the guides of all segmentation models share: appearance, categories and their sticks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import torch
 from pyro.distributions import (
@@ -101,12 +102,14 @@ class Guide(Family, ABC):
             return torch.zeros(1, device=image.labels.value.device)
         return expected_log_weights(self.concentration(image.category_sticks))
 
-    def expected_log_words(self, structure: Structure) -> dict[Site, Tensor]:
-        """(K, V): E ln theta for each appearance site."""
+    def expected_log_words(
+        self, structure: Structure, known: Mapping[Site, Tensor] | None = None
+    ) -> dict[Site, Tensor]:
+        """(K, V): E ln theta for each appearance site. Some concentrations may be `known`."""
         return {
             site: site.value.clamp(min=1e-37).log()
             if site.observed
-            else expected_log(self.concentration(site))
+            else expected_log(known[site] if known and site in known else self.concentration(site))
             for site in structure.appearances
         }
 

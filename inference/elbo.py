@@ -110,15 +110,15 @@ class Evaluation:
 
     def __init__(self, structure: Structure, guide: Guide, local: bool) -> None:
         self._structure, self._guide = structure, guide
-        self._log_words = guide.expected_log_words(structure)
-        self._log_frequencies = guide.expected_log_frequencies(structure.images[0])
-        #: The expected log likelihood, and minus the KL divergence of each group of sites.
-        self.terms: dict[str, Any] = defaultdict(float)
-        self._bounds = [self._add_image(image) for image in structure.images]
         sites = [] if local else [*structure.appearances, structure.category_sticks]
         self._conjugates = {
             site: guide.concentration(site) for site in sites if site and not site.observed
         }
+        self._log_words = guide.expected_log_words(structure, self._conjugates)
+        self._log_frequencies = guide.expected_log_frequencies(structure.images[0])
+        #: The expected log likelihood, and minus the KL divergence of each group of sites.
+        self.terms: dict[str, Any] = defaultdict(float)
+        self._bounds = [self._add_image(image) for image in structure.images]
         for site, concentration in self._conjugates.items():
             term = "category sticks" if site is structure.category_sticks else "appearance"
             self.terms[term] -= dirichlet_kl(concentration, prior_concentration(site))

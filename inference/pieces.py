@@ -68,7 +68,8 @@ def dirichlet_kl(concentration: Tensor, prior: Tensor) -> Tensor:
     def log_normaliser(c: Tensor) -> Tensor:
         return c.lgamma().sum(-1) - c.sum(-1).lgamma()
 
-    q, p = concentration.double(), prior.double()
+    shared = prior.ndim == 2 and prior.stride(0) == 0  # one row that a plate has expanded
+    q, p = concentration.double(), (prior[:1] if shared else prior).double()
     return total(log_normaliser(p) - log_normaliser(q) + ((q - p) * expected_log(q)).sum(-1))
 
 
