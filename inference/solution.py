@@ -14,7 +14,7 @@ from dpyseg.inference.options import Options
 from dpyseg.inference.pairing import at_params, pair
 from dpyseg.inference.routes import optimise
 from dpyseg.inference.run import Run
-from dpyseg.inference.summary import Summary, stock_elbo, summarise
+from dpyseg.inference.summary import Summary, summarise
 from dpyseg.inference.topic_solution import optimise_topics, summarise_topics
 from dpyseg.models.base import prefixed
 from dpyseg.models.dpy import DPY
@@ -78,7 +78,7 @@ def solution_of(
     with run.scope():
         structure = structure_of(run.model, run.data)
     reasons = objections(structure, run.guide) if options.loss is None else []
-    notes = _run_notes(run, reasons, type(stock_elbo(structure)).__name__)
+    notes = _run_notes(run, reasons, "Trace_ELBO" if structure.couplings else "TraceEnum_ELBO")
     notes += _truncation_notes(summary, structure)
     return _recorded(run, runs, summary, notes, declared, options, started)
 

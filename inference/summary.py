@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from statistics import fmean, stdev
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,10 +46,24 @@ class Summary:
         return [r @ d for r, d in zip(self.responsibilities, self.category_probs, strict=True)]
 
 
+class _SinglePrecision(TraceEnum_ELBO):
+    """Pyro cannot weigh a user's float64 site by the float32 probabilities of enumerated labels."""
+
+    def _get_trace(self, *arguments: Any) -> Any:
+        traces = super()._get_trace(*arguments)
+        for trace in traces:
+            for packed in (site["packed"] for site in trace.nodes.values() if "packed" in site):
+                if packed["log_prob"].dtype != torch.float32:
+                    dims = packed["log_prob"]._pyro_dims
+                    packed["log_prob"] = packed["log_prob"].float()
+                    packed["log_prob"]._pyro_dims = dims
+        return traces
+
+
 def stock_elbo(structure: Structure) -> Trace_ELBO | TraceEnum_ELBO:
     if structure.couplings:
         return Trace_ELBO(max_plate_nesting=plate_depth(structure))
-    return TraceEnum_ELBO(
+    return (_SinglePrecision if structure.images else TraceEnum_ELBO)(
         max_plate_nesting=plate_depth(structure), strict_enumeration_warning=False
     )
 

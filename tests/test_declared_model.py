@@ -258,3 +258,14 @@ def test_a_fitted_model_keeps_its_learned_hyperparameters():
     for each in (other, fit):
         loss = np.mean([FastELBO().loss(each.model, each.guide, DATA) for _ in range(30)])
         assert -loss == pytest.approx(each.elbo, abs=2)
+
+
+def test_an_added_factor_may_be_in_double_precision(photo_data):
+    def shy_of_the_first_region(data):
+        values = DPY(truncation=4)(data)
+        with values["superpixels"]:
+            pyro.factor("shy", -50.0 * (values["labels"] == 0).double())
+
+    with pytest.warns(dpyseg.FitWarning):
+        fit = dpyseg.fit(shy_of_the_first_region, photo_data, steps=10)
+    assert 0 not in fit.assignments[0]
