@@ -3,6 +3,8 @@
 import numpy as np
 from skimage.color import hsv2rgb
 
+from dpyseg.preprocessing.graph import crossings
+
 
 def colours(labels: np.ndarray) -> np.ndarray:
     """(H, W, 3) uint8: one colour per id. Hues a golden angle apart keep near ids distinct."""
@@ -15,8 +17,7 @@ def colours(labels: np.ndarray) -> np.ndarray:
 def borders(labels: np.ndarray) -> np.ndarray:
     """(H, W): the pixels on either side of a border between two segments."""
     found = np.zeros(labels.shape, bool)
-    for near, far in ((np.s_[:-1], np.s_[1:]), (np.s_[:, :-1], np.s_[:, 1:])):
-        apart = (labels[near] != labels[far]) & (np.minimum(labels[near], labels[far]) >= 0)
+    for near, far, apart in crossings(labels):
         found[near] |= apart
         found[far] |= apart
     return found

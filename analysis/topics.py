@@ -59,11 +59,12 @@ def diagnose_topics(fit: Solution) -> Diagnosis:
     else:
         message = f"It had not converged after {steps} steps. Raise steps."
         convergence = Finding("convergence", "problem", message)
-    tokens = [(layer - layer.amin(1, keepdim=True)).sum(1) for layer in layers_of(fit)[0]]
+    layers = layers_of(fit)[0]
+    tokens = [(layer - layer.amin(1, keepdim=True)).sum(1) for layer in layers]
     unused = [int((each < UNUSED * each.mean()).sum()) for each in tokens]
     message = f"The unused topics in each layer, from the bottom, are {unused}."
     usage = Finding("topics", "note", message + " Fewer would do." * any(unused))
-    top = expansions([layer / layer.sum(1, keepdim=True) for layer in layers_of(fit)[0]])[-1]
+    top = expansions([layer / layer.sum(1, keepdim=True) for layer in layers])[-1]
     shares = tokens[-1] / tokens[-1].sum()
     if len(top) > 1 and shares @ (top - shares @ top).abs().sum(1) / 2 < ALIKE:
         usage = Finding("topics", "problem", "The top topics are all alike. Use another start.")

@@ -147,7 +147,7 @@ def discover(
         )
         weakref.finalize(result, cleanup.pop_all().close)  # `labels` reads the cache
     if folder:
-        remove_partial_files([folder, *result_folders(folder)], before=started)
+        remove_partial_files(folder, before=started)
         for name in result.errors:  # the labels of what the file used to hold
             if isinstance(source := named[name], Path) and source.exists():
                 (folder / "labels" / f"{name}.png").unlink(missing_ok=True)

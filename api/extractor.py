@@ -21,6 +21,7 @@ from dpyseg.inference.topic_run import ITERATIONS, fed_forward
 from dpyseg.models.settings import check_count
 from dpyseg.preprocessing import DenseSIFT, Feature, Picture
 from dpyseg.preprocessing.reading import ImageSource
+from dpyseg.preprocessing.sift import CELLS, ORIENTATIONS
 
 PYRAMID = (1, 2, 4)
 FEEDBACK = 0.1  # the weight of what the layers above expect, in a descriptor's prior
@@ -39,8 +40,8 @@ class Extractor:
 
     def __post_init__(self) -> None:
         check_count("step", self.step, max(self.sift.span, 4))
-        positions = [16, *(side**2 for side in self.sift.groups)]
-        symbols = [8, *map(len, self.layers)]
+        positions = [CELLS**2, *(side**2 for side in self.sift.groups)]
+        symbols = [ORIENTATIONS, *map(len, self.layers)]
         if [x.shape[1] for x in self.layers] != [n * symbols[i] for i, n in enumerate(positions)]:
             raise ValueError("features need one layer more than DenseSIFT has groups")
 
@@ -63,7 +64,7 @@ class Extractor:
         Each layer's part has length 1, or is 0 for a blank image.
         """
         parts = []
-        for grid in self._maps(Picture.read(image).rgb):
+        for grid in self._maps(self._descriptors(image)):
             cells = [F.adaptive_max_pool2d(grid.permute(2, 0, 1), n).flatten(1) for n in PYRAMID]
             parts.append(F.normalize(torch.cat(cells, 1).T.flatten().sqrt(), dim=0))
         return torch.cat(parts).cpu().numpy()
@@ -75,22 +76,23 @@ class Extractor:
 
     def activations(self, image: ImageSource) -> list[np.ndarray]:
         """For each layer, (rows, columns, T) on the descriptors' grid, which spans the image."""
-        rgb = Picture.read(image).rgb
-        shape = self.sift.descriptors(rgb).shape[:2]
+        descriptors = self._descriptors(image)
         grids = []
-        for number, grid in enumerate(self._maps(rgb)):
+        for number, grid in enumerate(self._maps(descriptors)):
             span = math.prod(self.sift.groups[:number])
-            for axis, length in enumerate(shape):  # a group's activation belongs at its middle
+            for axis, length in enumerate(descriptors.shape[:2]):  # a group belongs at its middle
                 place = (np.arange(length) - (span - 1) / 2) / max(length - span, 1)
                 nearest = (place.clip(0, 1) * (grid.shape[axis] - 1) + 0.501).astype(int)
                 grid = grid.index_select(axis, torch.from_numpy(nearest).to(grid.device))
             grids.append(grid.cpu().numpy())
         return grids
 
+    def _descriptors(self, image: ImageSource) -> Tensor:
+        return self.sift.descriptors(Picture.read(image).rgb).to(self.layers[0].device)
+
     @torch.no_grad()
-    def _maps(self, rgb: np.ndarray) -> list[Tensor]:
+    def _maps(self, grid: Tensor) -> list[Tensor]:
         """Each layer's grid. Where documents overlap, a place gets the mean of their beliefs."""
-        grid = self.sift.descriptors(rgb).to(self.layers[0].device)
         rows, columns = grid.shape[:2]
         members = self.sift.members(rows, columns, self.step).to(grid.device)
         sums = [layer.new_zeros(rows * columns, len(layer)) for layer in self.layers]

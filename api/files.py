@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -93,13 +94,13 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def remove_partial_files(folders: Iterable[Path], before: float) -> None:
-    """Those that a killed run left. The first folder is not searched below itself."""
-    for number, folder in enumerate(folders):
-        for path in folder.glob("**/" * bool(number) + "." + "[0-9a-f]" * 32 + ".partial"):
-            with suppress(FileNotFoundError):
-                if path.stat().st_mtime < before:
-                    path.unlink()
+def remove_partial_files(out: Path, before: float) -> None:
+    """Those that a killed run left."""
+    pattern = "." + "[0-9a-f]" * 32 + ".partial"
+    for path in chain(out.glob(pattern), *(each.rglob(pattern) for each in result_folders(out))):
+        with suppress(FileNotFoundError):
+            if path.stat().st_mtime < before:
+                path.unlink()
 
 
 def write_image(path: Path, pixels: np.ndarray, record: str = "{}") -> None:

@@ -93,8 +93,8 @@ class Results:
                 )
                 for record, (name, path) in zip(progress, wanted, strict=True):
                     records[name] = record
-                    for line in [f"{path}: warning: {note}" for note in record.get("notes", [])]:
-                        say(line)
+                    for note in record.get("notes", []):
+                        say(f"{path}: warning: {note}")
                     if "error" in record:
                         say(record["error"])
         finally:
@@ -105,7 +105,7 @@ class Results:
                 if record
             }
             write_json(self.out / "summary.json", summary | {"images": others | finished})
-        remove_partial_files([self.out, *result_folders(self.out)], before=started)
+        remove_partial_files(self.out, before=started)
         good = sum("error" not in record for record in finished.values())
         kept = f" ({len(images) - len(wanted)} were already there)" * (len(wanted) < len(images))
         print(f"{verb} {good} of {len(images)} images into {self.out}{kept}")

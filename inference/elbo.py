@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from pyro.distributions import constraints
-from pyro.infer import ELBO
 from torch import Tensor
 
 from dpyseg.guides import DPYGuide, Guide, HPYGuide, ThesisGuide
 from dpyseg.guides.family import prior_concentration
+from dpyseg.inference.closed_form import ClosedFormELBO
 from dpyseg.inference.joint_bound import joint_bound
 from dpyseg.inference.mean_field_bound import mean_field_bound
 from dpyseg.inference.natural_gradient import NaturalGradient
@@ -53,7 +53,7 @@ def objections(structure: Structure, guide: Program) -> list[str]:
     return ["the guide is not one of dpyseg's"]
 
 
-class FastELBO(ELBO):
+class FastELBO(ClosedFormELBO):
     """The bound of `TraceEnum_ELBO` for the collection's models and guides, with far less noise.
 
     It reads the priors and the evidence from the model's trace, and refuses a model that it
@@ -72,15 +72,8 @@ class FastELBO(ELBO):
         approximate: bool = False,
         local: bool = False,
     ) -> None:
-        super().__init__()
-        self.optim, self.approximate, self.local = optim, approximate, local
-
-    def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError("FastELBO takes expectations, and has no single trace")
-
-    def loss(self, model: Program, guide: Guide, data: Data) -> float:
-        with torch.no_grad():
-            return self.differentiable_loss(model, guide, data).item()
+        super().__init__(optim)
+        self.approximate, self.local = approximate, local
 
     def differentiable_loss(self, model: Program, guide: Guide, data: Data) -> Tensor:
         return -self.evaluate(structure_of(model, data), guide).elbo

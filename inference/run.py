@@ -111,7 +111,7 @@ def gain_left(model: Program, guide: Program, data: Data) -> float:
 
     def level() -> float:
         with trial.scope():
-            return -fmean(FastELBO().loss(model, guide, data) for _ in range(4))  # type: ignore[arg-type]
+            return -fmean(FastELBO().loss(model, guide, data) for _ in range(4))
 
     before = level()
     trial.advance(10)

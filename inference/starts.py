@@ -44,9 +44,8 @@ def contour_starts(graph: Graph, most: int, thresholds: tuple[float, ...]) -> li
     """Regions left by merging across contours weaker than each threshold, the largest first."""
     cuts = merge_by_contour(graph, thresholds)
     starts = [connected_segments(graph, labels, SMALLEST_REGION, most) for labels in cuts]
-    return [
-        np.where(labels < most, labels, 0) for labels in starts
-    ]  # a mask may leave many islands
+    # A mask may leave more islands than there are regions.
+    return [np.where(labels < most, labels, 0) for labels in starts]
 
 
 def find_starts(

@@ -1,15 +1,13 @@
 """The closed-form bound of recursive LDA, and its natural-gradient step (Hoffman et al. 2013)."""
 
-from typing import Any
-
 import torch
 from pyro.distributions import constraints
-from pyro.infer import ELBO
 from torch import Tensor
 
 from dpyseg.guides import RLDAGuide
 from dpyseg.guides.family import prior_concentration
 from dpyseg.guides.topic_table import geometric_mean
+from dpyseg.inference.closed_form import ClosedFormELBO
 from dpyseg.inference.natural_gradient import NaturalGradient
 from dpyseg.inference.pieces import Assignment, dirichlet_kl
 from dpyseg.models.distributions import log_multinomial_coefficient
@@ -38,24 +36,13 @@ def topics_kl(structure: TopicStructure, guide: RLDAGuide) -> Tensor:
     return torch.stack(parts).sum()
 
 
-class TopicELBO(ELBO):
+class TopicELBO(ClosedFormELBO):
     """The mean-field bound of a topic model, with each token's topics at their optimal factor.
 
     It is exact on a minibatch, and lies a little under the stock ELBO of the same pair, which
     sums those topics out. Given a `NaturalGradient`, it works out that optimiser's steps; without
     one it computes ordinary gradients.
     """
-
-    def __init__(self, optim: NaturalGradient | None = None) -> None:
-        super().__init__()
-        self.optim = optim
-
-    def _get_trace(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError("TopicELBO takes expectations, and has no single trace")
-
-    def loss(self, model: Program, guide: RLDAGuide, corpus: Corpus) -> float:
-        with torch.no_grad():
-            return self.differentiable_loss(model, guide, corpus).item()
 
     def differentiable_loss(self, model: Program, guide: RLDAGuide, corpus: Corpus) -> Tensor:
         return -self._bound(model, guide, corpus, None)

@@ -51,14 +51,14 @@ class TopicRun(Run):
     """
 
     data: Corpus
+    guide: RLDAGuide
 
     def __init__(self, *arguments: Any, pace: Pace, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.tolerance *= self.data.counts.sum().item() / self.data.size
-        self._pace, top = pace, 0
-        if isinstance(self.guide, RLDAGuide):
-            with self.scope():
-                top = len(self.guide.structure(self.data.batch(slice(1))).layers[-1].value)
+        self._pace = pace
+        with self.scope():
+            top = len(self.guide.structure(self.data.batch(slice(1))).layers[-1].value)
         self._size = batch_size(self.data, top)
         self._watched, self._level, self._gain = self._random_batch(), -math.inf, math.inf
         self._full_step = getattr(self.optim, "step_size", None)
@@ -76,7 +76,6 @@ class TopicRun(Run):
 
     def _watch_plateau(self) -> None:
         if len(self.history) % CHECK_EVERY == 0:
-            assert isinstance(self.guide, RLDAGuide)
             level = -TopicELBO().loss(self.model, self.guide, self._watched)
             with torch.no_grad():
                 level += topics_kl(self.guide.structure(self._watched), self.guide).item()

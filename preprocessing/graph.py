@@ -1,6 +1,8 @@
 """Superpixels as a graph: their sizes, their centres, and the borders between them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -101,12 +103,17 @@ class Graph:
         return upper + upper.T
 
 
+def crossings(ids: np.ndarray) -> Iterator[tuple[Any, Any, np.ndarray]]:
+    """Down, then across: the windows of neighbouring pixels, and where two segments meet."""
+    for near, far in ((np.s_[:-1], np.s_[1:]), (np.s_[:, :-1], np.s_[:, 1:])):
+        yield near, far, (ids[near] != ids[far]) & (np.minimum(ids[near], ids[far]) >= 0)
+
+
 def _borders(
     index: np.ndarray, contours: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     keys, strengths = [], []
-    for near, far in ((np.s_[:-1], np.s_[1:]), (np.s_[:, :-1], np.s_[:, 1:])):
-        crossing = (index[near] != index[far]) & (np.minimum(index[near], index[far]) >= 0)
+    for near, far, crossing in crossings(index):
         a, b = index[near][crossing], index[far][crossing]
         keys.append(np.minimum(a, b) * count + np.maximum(a, b))
         strengths.append(np.maximum(contours[near][crossing], contours[far][crossing]))
