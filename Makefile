@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -q -c constraints.txt
 
-.PHONY: demo test notebooks lint
+.PHONY: demo test docs notebooks lint
 
 demo: .venv/ready
 	mkdir -p demo
@@ -11,18 +11,22 @@ demo: .venv/ready
 	@echo "Open demo/overlays/coffee.jpg"
 
 test: .venv/ready-dev
-	OMP_NUM_THREADS=1 MPLBACKEND=Agg $(BIN)/python -m pytest -n auto
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE MPLBACKEND=Agg $(BIN)/python -m pytest -n auto
+
+# Every page is read afresh, because Sphinx reports a page's problems only when it reads it.
+docs: .venv/ready-docs
+	rm -rf build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning -c docs/site -d build/docs/doctrees . build/docs/html
+	@echo "Open build/docs/html/index.html"
 
 notebooks: .venv/ready-notebooks
 	$(BIN)/jupyter lab notebooks
 
-# mypy needs the folders under the names that they install as.
 lint: .venv/ready-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build
-	$(INSTALL) --no-deps --no-build-isolation --target build/typed .
-	$(BIN)/mypy build/typed/dpyseg benchmarks training
+	$(BIN)/mypy
+	$(BIN)/basedpyright
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

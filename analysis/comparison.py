@@ -10,13 +10,12 @@ import numpy as np
 from pyro import poutine
 from torch import Tensor
 
-from dpyseg.analysis.held_out import held_out_score
-from dpyseg.analysis.predictive import structure_behind
+from dpyseg.analysis.predictive import fitted_structure
 from dpyseg.analysis.tables import html_table
-from dpyseg.inference.solution import Solution, solve
+from dpyseg.inference.record import Fit
 from dpyseg.models.distributions import WordCounts
-from dpyseg.models.settings import check_count
 from dpyseg.preprocessing import Corpus, Data
+from dpyseg.preprocessing.checks import check_count
 
 
 @dataclass(frozen=True)
@@ -58,9 +57,7 @@ class Comparison:
         cells = [_cells(row, terms) for row in self.rows]
         notes = []
         if any(row.conditional for row in self.rows):
-            notes.append(
-                "* conditional on the image's contours, which unmarked priors have not seen"
-            )
+            notes.append("* conditional on the image's contours, which other priors have not seen")
         if not all(row.converged for row in self.rows):
             notes.append("! did not converge")
         return list(cells[0]), [list(row.values()) for row in cells], notes
@@ -84,11 +81,8 @@ def _cells(row: Row, terms: list[str]) -> dict[str, str]:
 
     name = row.name + "*" * row.conditional + "!" * (not row.converged)
     if row.held_out is None:
-        ranked = {
-            "ELBO": number(row.elbo),
-            "error": number(row.error),
-            "spread": number(row.spread),
-        }
+        ranked = {"ELBO": number(row.elbo), "error": number(row.error)}
+        ranked["spread"] = number(row.spread)
         ranked |= {term: number(row.terms.get(term)) for term in terms}
     else:  # these ELBOs may not be comparable, so they are not put side by side
         ranked = {"held out": number(row.held_out, 4), "spread": number(row.spread, 4)}
@@ -97,7 +91,7 @@ def _cells(row: Row, terms: list[str]) -> dict[str, str]:
 
 
 def compare(
-    fits: Mapping[str, Solution | Sequence[Solution]],
+    fits: Mapping[str, Fit | Sequence[Fit]],
     *,
     seeds: int = 1,
     held_out: str | None = None,
@@ -120,13 +114,11 @@ def compare(
     ValueError
         If the ELBOs are of different counts or weights. The message names the difference.
     """
-    if not (
-        isinstance(fits, Mapping) and all(isinstance(f, Solution | Iterable) for f in fits.values())
+    if not isinstance(fits, Mapping) or any(
+        not isinstance(f, Fit | Iterable) for f in fits.values()
     ):
         raise TypeError('compare takes fits by name, as in {"dpy": fit, "hpy": other}')
-    groups = {
-        name: [each] if isinstance(each, Solution) else list(each) for name, each in fits.items()
-    }
+    groups = {name: [each] if isinstance(each, Fit) else list(each) for name, each in fits.items()}
     named = [(name, fit) for name, group in groups.items() for fit in group]
     if not groups or not all(groups.values()):
         raise ValueError("compare needs at least one fit, and one for each name")
@@ -145,44 +137,28 @@ def compare(
         else _row(name, _repeated(group, seeds))
         for name, group in groups.items()
     ]
-    return Comparison(
-        tuple(sorted(rows, key=lambda row: -(row.elbo if row.held_out is None else row.held_out)))
-    )
+    rows.sort(key=lambda row: -(row.elbo if row.held_out is None else row.held_out))
+    return Comparison(tuple(rows))
 
 
 def check_request(data: Data | Corpus, seeds: int, held_out: str | None) -> None:
     check_count("seeds", seeds, 1000)
-    names = ["tokens"] if isinstance(data, Corpus) else list(data[0].counts)
+    names = list(dict.fromkeys(name for name, _, _ in data.named_counts()))
     if held_out is not None and held_out not in names:
         raise ValueError(f"the data has no histogram {held_out!r}, only {names}")
 
 
-def _counts(data: Data | Corpus) -> dict[tuple[str, str], Tensor]:
-    """By their name, and by how a message refers to them."""
-    if isinstance(data, Corpus):
-        return {("tokens", "'tokens'"): data.counts}
-    return {
-        (name, f"{name!r} in image {number}"): counts
-        for number, scene in enumerate(data)
-        for name, counts in scene.counts.items()
-    }
-
-
-def _scored(fit: Solution, held_out: str | None) -> dict[str, tuple[Tensor, float]]:
+def _scored(fit: Fit, held_out: str | None) -> dict[str, tuple[Tensor, float]]:
     """What a score is a probability of: counts and their weight, by histogram and image."""
-    counts = _counts(fit.data)
+    counts, scored = fit.data.named_counts(), {}
     if held_out:
-        return {title: (x, 1.0) for (name, title), x in counts.items() if name == held_out}
-    names = {id(x): title for (_, title), x in counts.items()}
-    observed = [site for site in structure_behind(fit).sites.values() if site.observed]
-    return {
-        names.get(id(site.value), repr(site.name)): (
-            site.value,
-            site.scale * (site.prior.weight if isinstance(site.prior, WordCounts) else 1.0),
-        )
-        for site in observed
-        if site.value.numel()  # a factor has no value: it is part of the model
-    }
+        return {title: (x, 1.0) for name, title, x in counts if name == held_out}
+    titles = {id(x): title for _, title, x in counts}
+    for site in fitted_structure(fit).sites.values():
+        if site.observed and site.value.numel():  # a factor has no value: it is part of the model
+            weight = site.prior.weight if isinstance(site.prior, WordCounts) else 1.0
+            scored[titles.get(id(site.value), repr(site.name))] = site.value, site.scale * weight
+    return scored
 
 
 def _difference(
@@ -200,17 +176,14 @@ def _difference(
     return None
 
 
-def _repeated(group: list[Solution], seeds: int) -> list[Solution]:
-    fit, unused = group[0], max(each.options.seed for each in group) + 1
-    more = range(unused, unused + seeds - len(group))
-    return group + [
-        solve(fit.declared, fit.data, replace(fit.options.for_repeat(), seed=s)) for s in more
-    ]
+def _repeated(group: list[Fit], seeds: int) -> list[Fit]:
+    unused = max(fit.options.seed for fit in group) + 1
+    return group + [group[0].refit(seed) for seed in range(unused, unused + seeds - len(group))]
 
 
-def _row(name: str, group: list[Solution]) -> Row:
+def _row(name: str, group: list[Fit]) -> Row:
     first, elbos = group[0], [fit.elbo for fit in group]
-    segments = [len(np.unique(labels)) for fit in group for labels in fit.likeliest().labels]
+    segments = [len(np.unique(p.argmax(1))) for fit in group for p in fit.responsibilities]
     return Row(
         name=name,
         model=_title(first.declared),
@@ -221,18 +194,15 @@ def _row(name: str, group: list[Solution]) -> Row:
         terms={term: fmean(fit.terms.get(term, 0.0) for fit in group) for term in first.terms},
         segments=fmean(segments) if segments else None,
         seconds=fmean(fit.seconds for fit in group),
-        conditional=any(
-            image.basis and image.basis.uses_contours for image in structure_behind(first).images
-        ),
+        conditional=any(i.basis and i.basis.uses_contours for i in fitted_structure(first).images),
         converged=all(fit.converged for fit in group),
     )
 
 
-def _held_out_row(name: str, group: list[Solution], histogram: str, splits: int) -> Row:
-    scores = [held_out_score(group[0], histogram, seed) for seed in range(splits)]
-    return replace(
-        _row(name, group), held_out=fmean(scores), spread=stdev(scores) if splits > 1 else None
-    )
+def _held_out_row(name: str, group: list[Fit], histogram: str, splits: int) -> Row:
+    scores = [group[0].held_out_score(histogram, seed) for seed in range(splits)]
+    spread = stdev(scores) if splits > 1 else None
+    return replace(_row(name, group), held_out=fmean(scores), spread=spread)
 
 
 def _title(program: Any) -> str:

@@ -1,22 +1,23 @@
 """Checks on a fit, each answered in a plain sentence."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
-import pyro
 import torch
 
 from dpyseg.analysis.importance import log_importance_weights, pareto_k
 from dpyseg.analysis.metrics import adjusted_rand
-from dpyseg.analysis.predictive import replays, structure_behind
+from dpyseg.analysis.predictive import fitted_structure, replays
 from dpyseg.analysis.tables import html_table
-from dpyseg.inference.elbo import objections
-from dpyseg.inference.run import gain_left
-from dpyseg.inference.solution import Solution
-from dpyseg.models.randomness import seeded
-from dpyseg.models.structure import Structure
+from dpyseg.inference.bounds.elbo import fallback_reasons
+from dpyseg.inference.record import Fit
+from dpyseg.inference.run import remaining_gain
+from dpyseg.models.isolation import isolated, seeded
+from dpyseg.models.tracing.structure import Structure
 
 DRAWS = 200
 MOST_TAIL_MASS = 0.01
@@ -54,87 +55,68 @@ class Diagnosis:
 
     def _repr_html_(self) -> str:
         rows = ([f.check, f.status, f.message] for f in self.findings)
-        return html_table(
-            ["Check", "Status", "Finding"],
-            rows,
-            [f"Apart from these: {self.importance.message}"],
-            "left",
-        )
+        notes = [f"Apart from these: {self.importance.message}"]
+        return html_table(["Check", "Status", "Finding"], rows, notes, "left")
 
 
-def diagnose(restarts: Sequence[Solution], seed: int) -> Diagnosis:
+def diagnose(restarts: Sequence[Fit], seed: int) -> Diagnosis:
     """Check the first of a fit's restarts."""
-    fit, structure = restarts[0], structure_behind(restarts[0])
+    fit, structure = restarts[0], fitted_structure(restarts[0])
     findings = [_convergence(fit, structure, seed), terms_finding(fit), _restarts(restarts)]
     if structure.images:
-        findings += [
-            _truncation(fit),
-            _histograms(fit, structure, seed),
-            _sizes(fit, structure, seed),
-        ]
+        findings.append(_truncation(fit))
+        findings += [_histograms(fit, structure, seed), _sizes(fit, structure, seed)]
     else:
         reason = "This needs a model made of dpyseg's parts; look at to_arviz() instead."
-        findings += [
-            Finding(name, "not checked", reason) for name in ("truncation", "histograms", "sizes")
-        ]
+        for name in ("truncation", "histograms", "sizes"):
+            findings.append(Finding(name, "not checked", reason))
     weights = log_importance_weights(fit, DRAWS, seed)
     shape = None if weights is None else pareto_k(weights)
     return Diagnosis(tuple(findings), _importance(shape), shape)
 
 
-def _convergence(fit: Solution, structure: Structure, seed: int) -> Finding:
+def stopping_finding(fit: Fit) -> Finding:
+    """Whether the optimiser stopped because it had converged."""
     steps = len(fit.history)
+    if fit.converged:
+        return Finding("convergence", "ok", f"It converged in {steps} steps.")
+    message = f"It had not converged after {steps} steps. Raise steps."
+    return Finding("convergence", "problem", message)
+
+
+def _convergence(fit: Fit, structure: Structure, seed: int) -> Finding:
+    finding, steps = partial(Finding, "convergence"), len(fit.history)
     if not fit.converged:
-        return Finding(
-            "convergence", "problem", f"It had not converged after {steps} steps. Raise steps."
-        )
-    if objections(structure, fit.guide):
-        message = (
-            f"The ELBO was level after {steps} steps, but short steps look level too. Refit "
-            "with more steps and compare."
-        )
-        return Finding("convergence", "not checked", message)
-    with seeded(seed), pyro.get_param_store().scope():
-        gain = gain_left(fit.model, fit.guide, fit.data)
+        return stopping_finding(fit)
+    if fallback_reasons(structure, fit.guide):
+        message = f"The ELBO was level after {steps} steps, but short steps look level too."
+        return finding("not checked", f"{message} Refit with more steps and compare.")
+    with isolated(seed):
+        gain = remaining_gain(fit.model, fit.guide, fit.data)
     if gain > 3 + 0.02 * fit.data.size:
-        return Finding(
-            "convergence", "problem", f"Ten more steps gain {gain:.0f} nats. Lower tolerance."
-        )
-    return Finding(
-        "convergence",
-        "ok",
-        f"It converged in {steps} steps, and ten more change the ELBO by {gain:+.1f}.",
-    )
+        return finding("problem", f"Ten more steps gain {gain:.0f} nats. Lower tolerance.")
+    message = f"It converged in {steps} steps, and ten more change the ELBO by {gain:+.1f}."
+    return finding("ok", message)
 
 
-def terms_finding(fit: Solution) -> Finding:
+def terms_finding(fit: Fit) -> Finding:
     parts = ", ".join(f"{name} {value:.1f}" for name, value in fit.terms.items())
-    return Finding(
-        "terms", "note", f"The ELBO is {fit.elbo:.1f}: {parts or 'a stock ELBO does not split it'}."
-    )
+    parts = parts or "a stock ELBO does not split it"
+    return Finding("terms", "note", f"The ELBO is {fit.elbo:.1f}: {parts}.")
 
 
-def _restarts(restarts: Sequence[Solution]) -> Finding:
-    fit = restarts[0]
+def _restarts(restarts: Sequence[Fit]) -> Finding:
+    finding, fit = partial(Finding, "restarts"), restarts[0]
     if len(restarts) == 1 or not fit.responsibilities:
-        message = (
-            "There was one start, so another mode may be better. Fit with other seeds or "
-            "init, and compare."
-        )
-        return Finding("restarts", "not checked", message)
-    margin = 5 + 0.03 * fit.data.size
-    best = max(restarts, key=lambda each: each.elbo)
-    if best.elbo > fit.elbo + margin:
-        message = (
-            f"A start that was dropped ends {best.elbo - fit.elbo:.0f} nats higher. Take it "
-            "from fit.restarts."
-        )
-        return Finding("restarts", "problem", message)
+        message = "There was one start, so another mode may be better."
+        return finding("not checked", f"{message} Fit with other seeds or init, and compare.")
+    margin, lead = 5 + 0.03 * fit.data.size, max(each.elbo for each in restarts) - fit.elbo
+    if lead > margin:
+        message = f"A start that was dropped ends {lead:.0f} nats higher."
+        return finding("problem", f"{message} Take it from fit.restarts.")
     rivals = [each for each in restarts[1:] if each.elbo > fit.elbo - margin]
     if not rivals:
-        return Finding(
-            "restarts", "ok", f"Every other start ends more than {margin:.0f} nats lower."
-        )
+        return finding("ok", f"Every other start ends more than {margin:.0f} nats lower.")
     least = min(
         adjusted_rand(mine.argmax(1), theirs.argmax(1))
         for each in rivals
@@ -142,13 +124,11 @@ def _restarts(restarts: Sequence[Solution]) -> Finding:
     )
     message = f"The starts within {margin:.0f} nats agree to an adjusted Rand index of {least:.2f}."
     if least < LEAST_AGREEMENT:
-        return Finding(
-            "restarts", "problem", f"{message} Do not trust one mode: look at fit.restarts."
-        )
-    return Finding("restarts", "ok", message)
+        return finding("problem", f"{message} Do not trust one mode: look at fit.restarts.")
+    return finding("ok", message)
 
 
-def _truncation(fit: Solution) -> Finding:
+def _truncation(fit: Fit) -> Finding:
     """The last class takes all that the others leave, so it should hold next to nothing."""
     tables = {"truncation": ("region", fit.responsibilities)}
     if fit.category_probs:
@@ -162,77 +142,62 @@ def _truncation(fit: Solution) -> Finding:
     return Finding("truncation", "ok", f"There is room left: {', and '.join(masses)}.")
 
 
-def _histograms(fit: Solution, structure: Structure, seed: int) -> Finding:
+def _histograms(fit: Fit, structure: Structure, seed: int) -> Finding:
     """How much more the counts scatter in their classes than replicates, against their weight."""
-    scatter: dict[str, np.ndarray] = {}
+    scatter: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    names = [histogram.site.name for image in structure.images for histogram in image.histograms]
     with seeded(seed):
         for each in replays(fit, 10, seed):
             replicates = each.replicate()
-            for image in structure.images:
-                for site in (each.sites[histogram.site.name] for histogram in image.histograms):
-                    name = site.name.rpartition("/")[2]
-                    observed, replicated = (
-                        _scatter(x, site.prior.classes) for x in (site.value, replicates[site.name])
-                    )
-                    scatter[name] = scatter.get(name, 0) + np.array(
-                        [observed, site.prior.weight * observed, replicated]
-                    )
+            for site in (each.sites[name] for name in names):
+                observed = _scatter(site.value, site.prior.classes)
+                drawn = _scatter(replicates[site.name], site.prior.classes)
+                name = site.name.rpartition("/")[2]
+                scatter[name] += observed, site.prior.weight * observed, drawn
     name = max(scatter, key=lambda name: scatter[name][1] / max(scatter[name][2], 1e-9))
     spread, overweight = scatter[name][:2] / max(scatter[name][2], 1e-9)
     message = f"The {name} counts scatter {spread:.1f} times as much as the model's replicates"
     if overweight > MOST_OVERWEIGHT:
-        advice = (
-            f"so they weigh {overweight:.1f} times too much, or a segment is missing. Lower "
-            "detail, or raise truncation."
-        )
-        return Finding("histograms", "problem", f"{message}, {advice}")
+        message += f", so they weigh {overweight:.1f} times too much, or a segment is missing."
+        return Finding("histograms", "problem", f"{message} Lower detail, or raise truncation.")
     return Finding("histograms", "ok", f"{message}, which their weight allows for.")
 
 
 def _scatter(counts: torch.Tensor, classes: torch.Tensor) -> float:
     """Pearson's chi-squared of (N, V) counts about the word frequencies of their (N,) classes."""
-    pooled = counts.new_zeros(int(classes.max()) + 1, counts.shape[1]).index_add_(
-        0, classes, counts
-    )
-    expected = (
-        counts.sum(1, keepdim=True) * (pooled / pooled.sum(1, keepdim=True).clamp(min=1))[classes]
-    )
+    pooled = counts.new_zeros(int(classes.max()) + 1, counts.shape[1])
+    pooled.index_add_(0, classes, counts)
+    frequencies = pooled / pooled.sum(1, keepdim=True).clamp(min=1)
+    expected = counts.sum(1, keepdim=True) * frequencies[classes]
     return float(((counts - expected).square() / expected.clamp(min=1e-9)).sum())
 
 
-def _sizes(fit: Solution, structure: Structure, seed: int) -> Finding:
+def _sizes(fit: Fit, structure: Structure, seed: int) -> Finding:
     """Draw partitions anew from the posterior's sticks, and compare their largest regions."""
     sticks = tuple(image.sticks.name for image in structure.images if image.sticks)
 
     def largest(labellings: Iterator[np.ndarray]) -> float:
         return float(np.mean([np.bincount(labels).max() / len(labels) for labels in labellings]))
 
-    found = largest(iter(fit.likeliest().labels))
+    found = largest(probs.argmax(1) for probs in fit.responsibilities)
     drawn = [
         largest(each.sites[image.labels.name].value.cpu().numpy() for image in structure.images)
         for each in replays(fit, DRAWS, seed, keep=sticks)
     ]
     low, high = np.quantile(drawn, [0.005, 0.995])
-    message = (
-        f"The largest region has {found:.0%} of the superpixels; 99% of replicates have "
-        f"{low:.0%} to {high:.0%}."
-    )
-    if not low - 1e-9 <= found <= high + 1e-9:
-        return Finding(
-            "sizes", "problem", f"{message} Try a kernel with another reach, or other sticks."
-        )
-    return Finding("sizes", "ok", message)
+    message = f"The largest region has {found:.0%} of the superpixels; "
+    message += f"99% of replicates have {low:.0%} to {high:.0%}."
+    if low - 1e-9 <= found <= high + 1e-9:
+        return Finding("sizes", "ok", message)
+    advice = "Try a kernel with another reach, or other sticks."
+    return Finding("sizes", "problem", f"{message} {advice}")
 
 
 def _importance(shape: float | None) -> Finding:
+    finding = partial(Finding, "importance")
     if shape is None:
-        return Finding("importance", "not checked", "Pareto k needs a guide that draws every site.")
-    if shape > 0.7:
-        message = (
-            "so do not reweight the guide's draws; use them as they are. This is usual, and "
-            "says nothing against the segments."
-        )
-        return Finding("importance", "problem", f"Pareto k is {shape:.2f}, {message}")
-    return Finding(
-        "importance", "ok", f"Pareto k is {shape:.2f}, so the guide's draws can be reweighted."
-    )
+        return finding("not checked", "Pareto k needs a guide that draws every site.")
+    if shape <= 0.7:
+        return finding("ok", f"Pareto k is {shape:.2f}, so the guide's draws can be reweighted.")
+    message = f"Pareto k is {shape:.2f}, so use the guide's draws as they are, and unweighted."
+    return finding("problem", f"{message} This is usual, and says nothing against the segments.")

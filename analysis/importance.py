@@ -2,33 +2,27 @@
 
 import math
 
-import pyro
 import torch
 from pyro import poutine
 from pyro.ops.stats import fit_generalized_pareto
+from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
-from dpyseg.inference.solution import Solution
-from dpyseg.models.randomness import seeded
+from dpyseg.inference.record import Fit
+from dpyseg.models.isolation import isolated
 
 
-def log_importance_weights(fit: Solution, count: int, seed: int) -> Tensor | None:
+def log_importance_weights(fit: Fit, count: int, seed: int) -> Tensor | None:
     """ln p(draw, data) - ln q(draw). None if the guide leaves some sites to be summed out."""
     weights = []
-    with seeded(seed), pyro.get_param_store().scope(), torch.no_grad():
+    with isolated(seed), torch.no_grad():
         for _ in range(count):
             guide = poutine.trace(fit.guide).get_trace(fit.data)
             model = poutine.trace(poutine.replay(fit.model, trace=guide)).get_trace(fit.data)
-            if not set(model.stochastic_nodes) <= set(guide.nodes) | {
-                f.name for f in _plates(model)
-            }:
+            if not set(prune_subsample_sites(model).stochastic_nodes) <= set(guide.nodes):
                 return None
             weights.append(float(model.log_prob_sum()) - float(guide.log_prob_sum()))
     return torch.tensor(weights, dtype=torch.float64)
-
-
-def _plates(trace: poutine.Trace) -> list:
-    return [frame for site in trace.nodes.values() for frame in site.get("cond_indep_stack", ())]
 
 
 def pareto_k(log_weights: Tensor) -> float:

@@ -25,8 +25,7 @@ def borders(labels: np.ndarray) -> np.ndarray:
 
 def overlay(rgb: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """(H, W, 3) uint8: the image tinted by segment, with white borders."""
-    tinted = (0.2 * rgb + 0.35 * rgb.mean(-1, keepdims=True) + 0.45 * colours(labels)).astype(
-        np.uint8
-    )
+    grey = rgb.mean(-1, keepdims=True)
+    tinted = (0.2 * rgb + 0.35 * grey + 0.45 * colours(labels)).astype(np.uint8)
     tinted[borders(labels) | (labels < 0)] = 255
     return tinted

@@ -1,23 +1,21 @@
 """Draws from a fit, each with what the model makes of it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import pyro
 import torch
 from pyro import poutine
 from torch import Tensor
 
 from dpyseg.inference.draws import draw
-from dpyseg.inference.solution import Solution
-from dpyseg.models.distributions import FirstUnderThreshold, WordCounts
-from dpyseg.models.randomness import seeded
-from dpyseg.models.reading import structure_of
-from dpyseg.models.structure import Site, Structure, trace_sites
+from dpyseg.inference.record import Fit
+from dpyseg.models.distributions import FirstUnderThreshold, WordCounts, draw_counts
+from dpyseg.models.isolation import isolated
+from dpyseg.models.tracing.reading import structure_of
+from dpyseg.models.tracing.structure import Site, Structure, trace_sites
 
 
-def structure_behind(fit: Solution) -> Structure:
-    with pyro.get_param_store().scope(), torch.no_grad():
+def fitted_structure(fit: Fit) -> Structure:
+    with isolated(), torch.no_grad():
         return structure_of(fit.model, fit.data)
 
 
@@ -54,41 +52,26 @@ class Replay:
             joint = torch.zeros((), device=each.device) if certain else labels.prior.log_prob(each)
             for site in (self.sites[histogram.site.name] for histogram in image.histograms):
                 p = site.prior
-                joint = joint + WordCounts(
-                    p.appearance, each, p.totals, p.weight, p.categories
-                ).log_prob(site.value)
+                words = WordCounts(p.appearance, each, p.totals, p.weight, p.categories)
+                joint = joint + words.log_prob(site.value)
             parts.append(joint.logsumexp(0))
         return torch.cat(parts)
 
 
 def _redrawn(site: Site) -> Tensor:
-    if isinstance(
-        site.prior, torch.distributions.Multinomial
-    ):  # it is often declared with a bound on the totals
-        chances = site.prior.probs.expand(site.value.shape).flatten(0, -2)
-        rows = torch.arange(len(chances), device=chances.device)
-        return (
-            WordCounts(chances, rows, site.value.sum(-1).flatten(), 1.0)
-            .sample()
-            .view_as(site.value)
-        )
+    if isinstance(site.prior, torch.distributions.Multinomial):  # its total is often just a bound
+        return draw_counts(site.value.sum(-1), site.prior.probs, site.value.shape)
     return site.prior.sample()
 
 
-def replays(
-    fit: Solution, count: int, seed: int, keep: tuple[str, ...] | None = None
-) -> list[Replay]:
+def replays(fit: Fit, count: int, seed: int, keep: tuple[str, ...] | None = None) -> list[Replay]:
     """Run the model at draws from the guide. With `keep`, other sites come from the prior."""
-
-    def each() -> Iterator[Replay]:
+    found = []
+    with isolated(seed), torch.no_grad():
         structure = structure_of(fit.model, fit.data)
         for _ in range(count):
             values = {} if keep == () else draw(fit.model, fit.guide, fit.data, structure)
             given = {name: value for name, value in values.items() if keep is None or name in keep}
-            fresh = int(torch.randint(2**62, ()))
-            yield Replay(
-                structure, trace_sites(poutine.condition(fit.model, given), fit.data, fresh)[0]
-            )
-
-    with seeded(seed), pyro.get_param_store().scope(), torch.no_grad():
-        return list(each())
+            model, fresh = poutine.condition(fit.model, given), int(torch.randint(2**62, ()))
+            found.append(Replay(structure, trace_sites(model, fit.data, fresh)[0]))
+    return found

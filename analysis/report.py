@@ -23,7 +23,7 @@ figcaption { font-size: 12px; color: #555; overflow-wrap: anywhere }
 
 
 @dataclass(frozen=True, eq=False)
-class Shown:
+class ReportImage:
     """An image to show, with its (h, w) categories."""
 
     name: str
@@ -36,11 +36,11 @@ class Category:
     id: int
     share: float  #: its mean share of an image
     images: int  #: how many images it occurs in
-    typical: Iterable[Shown]
+    typical: Iterable[ReportImage]
 
 
 def report(
-    categories: list[Category], gallery: Iterable[Shown], images: int, errors: Iterable[str]
+    categories: list[Category], gallery: Iterable[ReportImage], images: int, errors: Iterable[str]
 ) -> str:
     parts = [f"<h1>{len(categories)} categories in {images:,} images</h1>"]
     for category in categories:
@@ -50,12 +50,8 @@ def report(
             f"Category {category.id} "
             f"<small>{category.share:.1%} of the area, in {category.images:,} images</small></h3>"
         )
-        parts.append(
-            _row(
-                _figure(s.name, _spotlight(s.rgb, s.categories == category.id))
-                for s in category.typical
-            )
-        )
+        lit = ((s.name, _spotlight(s.rgb, s.categories == category.id)) for s in category.typical)
+        parts.append(_row(_figure(*each) for each in lit))
     overlays = [_figure(shown.name, overlay(shown.rgb, shown.categories)) for shown in gallery]
     parts += [f"<h2>Overlays of {len(overlays)} of the images</h2>", _row(overlays)]
     unread = "".join(f"<li>{escape(message)}</li>" for message in errors)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from dpyseg.inference.record import Fit
+
 
 def html_table(
     header: Sequence[str],
@@ -11,14 +13,16 @@ def html_table(
     align: str = "right",
 ) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
-        return (
-            "<tr>"
-            + "".join(
-                f'<{tag} style="text-align: {align}">{escape(cell)}</{tag}>' for cell in cells
-            )
-            + "</tr>"
-        )
+        row = "".join(f'<{tag} style="text-align: {align}">{escape(x)}</{tag}>' for x in cells)
+        return f"<tr>{row}</tr>"
 
     body = "".join(line("td", row) for row in rows)
     footnotes = "".join(f"<p><small>{escape(note)}</small></p>" for note in notes)
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>{footnotes}"
+
+
+def fit_table(fit: Fit) -> str:
+    rows = [["ELBO", f"{fit.elbo:.1f} ± {fit.elbo_error:.1f}"]]
+    rows += [[name, f"{value:.1f}"] for name, value in fit.terms.items()]
+    rows += [["steps", str(len(fit.history))], ["converged", "yes" if fit.converged else "no"]]
+    return html_table(["Fit", ""], [*rows, ["seconds", f"{fit.seconds:.2f}"]], fit.notes)

@@ -1,4 +1,4 @@
-"""Plots. Each returns its matplotlib figure, and draws on `ax` or `axes` if you pass them."""
+"""The functions of `dpyseg.plots`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +12,19 @@ from skimage.util import montage
 
 from dpyseg.analysis import pictures
 from dpyseg.analysis.comparison import Comparison, check_request
-from dpyseg.analysis.glyphs import glyphs
-from dpyseg.analysis.predictive import replays, structure_behind
-from dpyseg.extractor import Extractor, check_layer
-from dpyseg.fitting import Fit
+from dpyseg.analysis.predictive import fitted_structure, replays
+from dpyseg.analysis.topic_pictures import glyphs
+from dpyseg.api.features.extractor import Extractor, check_layer
+from dpyseg.api.segmentation import Segmentation
+from dpyseg.api.segmentation_fit import SegmentationFit
+from dpyseg.inference.record import Fit
 from dpyseg.models import Model
 from dpyseg.models.base import prefixed
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.preprocessing import Colour, Data, Scene
-from dpyseg.segmenting import Segmentation
+
+__all__ = ["appearance", "comparison", "layers", "overlay", "prior_draws", "sticks", "topics"]
+__all__ += ["traces", "uncertainty"]
 
 
 def _canvas(
@@ -32,7 +36,7 @@ def _canvas(
     return flat[0].get_figure(root=True), flat
 
 
-def _fit_of(result: Segmentation | Fit, regions: bool = False) -> Fit:
+def _fit_of(result: Any, regions: bool = False) -> Any:
     fit = result.fit if isinstance(result, Segmentation) else result
     if regions and not fit.responsibilities:
         raise ValueError("this plot needs a model that has regions, such as DPY()")
@@ -41,26 +45,23 @@ def _fit_of(result: Segmentation | Fit, regions: bool = False) -> Fit:
 
 def _show(ax: Axes, scene: Scene, ids: np.ndarray, title: str, on_pixels: bool = True) -> None:
     labels = scene.graph.spread(ids)
-    ax.imshow(
-        pictures.overlay(scene.rgb, labels)
-        if on_pixels and scene.rgb is not None
-        else pictures.colours(labels)
-    )
+    rgb = scene.rgb if on_pixels else None
+    ax.imshow(pictures.colours(labels) if rgb is None else pictures.overlay(rgb, labels))
     ax.set_title(title)
     ax.set_axis_off()
 
 
-def overlay(result: Segmentation | Fit, image: int = 0, ax: Axes | None = None) -> Figure:
+def overlay(
+    result: Segmentation | SegmentationFit, image: int = 0, ax: Axes | None = None
+) -> Figure:
     """A result's segments, or a fit's regions or categories, on the image."""
     _fit_of(result, regions=True)
     figure, (ax,) = _canvas(ax)
     if isinstance(result, Segmentation):
         _show(ax, result.fit.data[0], result.assignments, f"{result.count} segments")
     else:
-        ids, kind = (
-            result.class_probs()[image].argmax(1),
-            "categories" if result.category_probs else "regions",
-        )
+        ids = result.class_probs()[image].argmax(1)
+        kind = "categories" if result.category_probs else "regions"
         _show(ax, result.data[image], ids, f"{len(np.unique(ids))} {kind}")
     return figure
 
@@ -75,9 +76,8 @@ def uncertainty(result: Segmentation, axes: Sequence[Axes] | None = None) -> Fig
         (left, result.boundary_probability, "Chance of a boundary", {"cmap": "gray_r", "vmax": 1}),
         (right, result.uncertainty, "Uncertainty", {"cmap": "magma"}),
     ):
-        figure.colorbar(
-            ax.imshow(np.ma.array(values, mask=hidden), vmin=0, **style), ax=ax, shrink=0.8
-        )
+        shown = ax.imshow(np.ma.array(values, mask=hidden), vmin=0, **style)
+        figure.colorbar(shown, ax=ax, shrink=0.8)
         ax.set(title=title, xticks=[], yticks=[])
     return figure
 
@@ -94,10 +94,12 @@ def traces(fit: Fit, ax: Axes | None = None) -> Figure:
     return figure
 
 
-def layers(fit: Fit, count: int = 4, image: int = 0, axes: Sequence[Axes] | None = None) -> Figure:
+def layers(
+    fit: SegmentationFit, count: int = 4, image: int = 0, axes: Sequence[Axes] | None = None
+) -> Figure:
     """The first layers' means. A layer claims the blue part, which lies under its threshold."""
     fit = _fit_of(fit)
-    images = structure_behind(fit).images
+    images = fitted_structure(fit).images
     if not images or images[image].layers is None:
         raise ValueError("this model has no layers")
     own, scene, drawn = images[image], fit.data[image], replays(fit, 30, 0)
@@ -119,63 +121,49 @@ def layers(fit: Fit, count: int = 4, image: int = 0, axes: Sequence[Axes] | None
     return figure
 
 
-def sticks(fit: Fit, image: int = 0, ax: Axes | None = None) -> Figure:
+def sticks(fit: SegmentationFit, image: int = 0, ax: Axes | None = None) -> Figure:
     """The regions' shares by rank, against the prior's mean stick weights and their power law."""
     fit = _fit_of(fit)
     prior = getattr(fit.declared, "sticks", None)
     if prior is None:
         raise ValueError("this plot needs a declared model, such as DPY()")
     figure, (ax,) = _canvas(ax)
-    site = structure_behind(fit).images[image].sticks
+    site = fitted_structure(fit).images[image].sticks
     shares = np.sort(np.bincount(fit.assignments[image], fit.data[image].graph.areas))[::-1]
     shares = shares[shares > 0] / shares.sum()
     ax.loglog(np.arange(1, len(shares) + 1), shares, "o", label="fitted regions")
     if site is not None:
         beta = getattr(site.prior, "sticks", site.prior)
         a, b = (c.cpu().double().numpy() for c in (beta.concentration1, beta.concentration0))
-        weights, ranks = (
-            a / (a + b) * np.cumprod([1, *(b / (a + b))[:-1]]),
-            np.arange(1, len(a) + 1),
-        )
+        weights = a / (a + b) * np.cumprod([1, *(b / (a + b))[:-1]])
+        ranks = np.arange(1, len(a) + 1)
         ax.loglog(ranks, weights, label="prior mean")
         if a[0] < 1:
-            power = 1 / (1 - a[0])
-            tail = ranks[len(ranks) // 6 :]
-            ax.loglog(
-                tail,
-                weights[-1] * (tail / ranks[-1]) ** -power,
-                "k:",
-                label=f"power law, exponent −{power:.1f}",
-            )
+            power, tail = 1 / (1 - a[0]), ranks[len(ranks) // 6 :]
+            law = weights[-1] * (tail / ranks[-1]) ** -power
+            ax.loglog(tail, law, "k:", label=f"power law, exponent −{power:.1f}")
     ax.set(xlabel="Rank", ylabel="Share of the image")
     ax.legend()
     return figure
 
 
-def appearance(fit: Fit, histogram: str = "colour", ax: Axes | None = None) -> Figure:
+def appearance(fit: SegmentationFit, histogram: str = "colour", ax: Axes | None = None) -> Figure:
     """The words of each category in use or, without categories, of the first image's regions."""
     fit = _fit_of(fit, regions=True)
     check_request(fit.data, 1, histogram)
     figure, (ax,) = _canvas(ax, size=(7, 3.4))
     pairs = list(zip(fit.class_probs(), fit.data, strict=True))[: None if fit.category_probs else 1]
     used = np.unique(np.concatenate([probs.argmax(1) for probs, _ in pairs]))
-    words = np.add.reduce(
-        [probs.T @ scene.counts[histogram].cpu().numpy() for probs, scene in pairs]
-    )[used]
+    words = np.add.reduce([p.T @ scene.counts[histogram].cpu().numpy() for p, scene in pairs])[used]
     words /= words.sum(1, keepdims=True).clip(min=1e-9)
     vocabulary = fit.data.vocabulary
-    feature = (
-        next((f for f in vocabulary.features if f.name == histogram), None) if vocabulary else None
-    )
+    feature = vocabulary and next((f for f in vocabulary.features if f.name == histogram), None)
     if vocabulary and type(feature) is Colour:
         lab = vocabulary.centres[histogram] / [feature.lightness, 1, 1]
         order = np.argsort(lab[:, 0])
-        for column, left, colour in zip(
-            words[:, order].T,
-            (words[:, order].cumsum(1) - words[:, order]).T,
-            lab2rgb(lab[order]),
-            strict=True,
-        ):
+        widths = words[:, order].T
+        lefts = widths.cumsum(0) - widths
+        for column, left, colour in zip(widths, lefts, lab2rgb(lab[order]), strict=True):
             ax.barh(np.arange(len(used)), column, left=left, color=colour)
         ax.set(xlabel="Share of the pixels", xlim=(0, 1))
         ax.invert_yaxis()
@@ -208,10 +196,8 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
     ax.errorbar(scores, range(len(table)), xerr=errors, fmt="o")
     names = [row.name + "*" * row.conditional for row in table.rows]
     ax.set_yticks(range(len(table)), names, parse_math=False)
-    ax.set(
-        xlabel="Nats per held-out word" if held_out else "ELBO (nats)",
-        ylim=(len(table) - 0.5, -0.5),
-    )
+    ax.set_xlabel("Nats per held-out word" if held_out else "ELBO (nats)")
+    ax.set_ylim(len(table) - 0.5, -0.5)
     if any(row.conditional for row in table.rows):
         ax.set_title("* conditional on contours", loc="right", fontsize="small")
     ax.grid(axis="y", alpha=0.3)

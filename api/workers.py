@@ -24,7 +24,7 @@ _LOCK = threading.RLock()
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def single_threaded() -> Iterator[None]:
     """Run with no other task in this process, on one thread.
 
     Pyro's handlers and parameters and torch's seed are global, so two tasks at once would crash.
@@ -76,8 +76,8 @@ def _start_worker() -> None:
     threading.Thread(target=follow, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
-def _run_alone(function: Callable[[Any], Any], item: Any) -> Any:
-    with alone():
+def _run_single_threaded(function: Callable[[Any], Any], item: Any) -> Any:
+    with single_threaded():
         return function(item)
 
 
@@ -101,7 +101,7 @@ def workers(client: Any = None, jobs: int = 1) -> Iterator[Mapper]:
         finally:
             pool.shutdown(cancel_futures=True)
     else:
-        yield lambda function, items: (_run_alone(function, item) for item in items)
+        yield lambda function, items: (_run_single_threaded(function, item) for item in items)
 
 
 def _in_processes(
@@ -114,7 +114,7 @@ def _in_processes(
 
 
 def _run_packed(function: bytes, item: Any) -> bytes:
-    return pickle.dumps(_run_alone(pickle.loads(function), item))
+    return pickle.dumps(_run_single_threaded(pickle.loads(function), item))
 
 
 def _on_cluster(client: Any, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
@@ -123,7 +123,7 @@ def _on_cluster(client: Any, function: Callable[[Any], Any], items: Sequence[Any
     shared = client.submit(partial(_identity, function), pure=False)
     for first in range(0, len(items), IN_FLIGHT):
         chunk = items[first : first + IN_FLIGHT]
-        for future in client.map(_run_alone, [shared] * len(chunk), chunk, pure=False):
+        for future in client.map(_run_single_threaded, [shared] * len(chunk), chunk, pure=False):
             yield future.result()
 
 

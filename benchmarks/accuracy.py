@@ -9,11 +9,11 @@ from shared import RegionScores, bsds_examples, bsds_parser, print_table, skimag
 
 import dpyseg
 from dpyseg.analysis.metrics import achievable_accuracy
-from dpyseg.inference.grouping import Evidence
+from dpyseg.api.segmentation import segments_of
+from dpyseg.inference.search.grouping import Evidence
 from dpyseg.models import DPY, HPY, SquaredExponential, ThesisDPY
-from dpyseg.models.reading import structure_of
+from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import NormalizedCuts, Watershed, read_image
-from dpyseg.segmenting import segments_of
 
 
 def labellings(path: Path, extractor: dpyseg.Extractor) -> Iterator[tuple[str, np.ndarray]]:

@@ -8,7 +8,7 @@ from shared import bsds_examples, bsds_parser, print_table
 
 import dpyseg
 from dpyseg.analysis.metrics import agreement
-from dpyseg.segmenting import segments_of
+from dpyseg.api.segmentation import segments_of
 
 PAIRS, DRAWS, BINS = 20_000, 64, 10
 

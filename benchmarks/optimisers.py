@@ -19,11 +19,11 @@ from shared import bsds_images, bsds_parser, print_table, timed
 import dpyseg
 from dpyseg.guides import DPYGuide, Guide, HPYGuide, ThesisGuide
 from dpyseg.inference import FastELBO, NaturalGradient
-from dpyseg.inference.initial import initial_params
 from dpyseg.inference.run import Run
-from dpyseg.inference.starts import find_starts
+from dpyseg.inference.search.initial_params import initial_params
+from dpyseg.inference.search.starts import find_starts
 from dpyseg.models import DPY, HPY, Model, MultiImageDPY, ThesisDPY
-from dpyseg.models.reading import structure_of
+from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Data, Watershed
 
 STEPS = 500

@@ -12,10 +12,10 @@ from shared import RegionScores, bsds_examples, bsds_parser
 
 import dpyseg
 from dpyseg.analysis.metrics import agreement
-from dpyseg.inference.starts import contour_starts
+from dpyseg.inference.search.starts import contour_starts
 from dpyseg.models import DPY
 from dpyseg.preprocessing import Data
-from dpyseg.preprocessing.merging import by_area
+from dpyseg.preprocessing.superpixels.merging import by_area
 
 THRESHOLDS = tuple(np.round(np.arange(0.2, 0.41, 0.01), 2))
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from PIL import Image
 from shared import print_table, run_command, skimage_normalized_cuts, timed
 
-from dpyseg.finding import find_images
+from dpyseg.api.files.finding import find_images
 from dpyseg.preprocessing import read_image
 
 

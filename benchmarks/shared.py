@@ -17,7 +17,7 @@ from skimage import graph, segmentation
 from tqdm import tqdm
 
 from dpyseg import FitWarning
-from dpyseg.analysis.label_files import read_segmentations
+from dpyseg.analysis.evaluation import read_segmentations
 from dpyseg.analysis.metrics import agreement, pool
 
 

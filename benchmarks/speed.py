@@ -5,6 +5,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -70,7 +71,7 @@ def tasks(images: list[np.ndarray], scale: int, file: Path) -> Iterator[tuple[st
     for model in (DPY(), ThesisDPY(), HPY()):
         yield f"`fit({type(model).__name__}())`", many, partial(dpyseg.fit, model, data)
     result = dpyseg.Segmentation(dpyseg.fit(DPY(), data))
-    yield "`sample(64)`", many, lambda: dpyseg.Segmentation(dpyseg.Fit(**fields(result))).sample(64)
+    yield "`sample(64)`", many, lambda: dpyseg.Segmentation(replace(result.fit)).sample(64)
     yield "`to_arviz(20)`", many, partial(result.fit.to_arviz, 20)
     yield "`diagnose`", many, result.fit.diagnose
     yield "`plots.layers`, drawn", many, lambda: plots.layers(result.fit).canvas.draw()
@@ -86,11 +87,6 @@ def tasks(images: list[np.ndarray], scale: int, file: Path) -> Iterator[tuple[st
     )
     few = corpus.select(slice(20 * scale))
     yield "`gibbs(RLDA(), sweeps=2)`", "20 documents", partial(dpyseg.gibbs, RLDA(), few, 2)
-
-
-def fields(result: dpyseg.Segmentation) -> dict[str, Any]:
-    """A fit without what it has cached."""
-    return {name: getattr(result.fit, name) for name in result.fit.__dataclass_fields__}
 
 
 def commands(paths: list[Path], folder: Path) -> Iterator[tuple[str, str, list[Any]]]:
@@ -134,7 +130,7 @@ def extremes(path: Path, folder: Path) -> None:
             *run_command("segment", huge, "--out", folder / "huge")
         )
     )
-    usage = python("from dpyseg.cli import _parser; _parser().format_help()")
+    usage = python("from dpyseg.api.cli.main import _parser; _parser().format_help()")
     print(f"--help: {usage:.2f} s; import numpy: {python('import numpy'):.2f} s")
     cold = median(run_command("segment", path, "--out", folder / f"cold{n}")[0] for n in range(3))
     print(f"One image, cold: {cold:.2f} s; import pyro: {python('import pyro'):.2f} s")

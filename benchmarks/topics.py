@@ -11,8 +11,8 @@ import torch
 from shared import print_table, timed
 
 import dpyseg
-from dpyseg.analysis.topics import layers_of, perplexity
-from dpyseg.inference.gibbs import Sampler
+from dpyseg.analysis.rlda import layers_of, perplexity
+from dpyseg.inference.rlda.gibbs import GibbsSampler
 from dpyseg.models import RLDA
 from dpyseg.preprocessing import Corpus, DenseSIFT
 
@@ -48,8 +48,8 @@ def main() -> None:
     halves = Corpus.of(paths[10::20], sift, 1000).split(0.5)
     tokens = corpus.counts.sum().item()
 
-    peer, sampler = peer_of(corpus), Sampler(MODEL, corpus)
-    Sampler(MODEL, corpus.select(slice(1))).sweep()  # compiles the kernel
+    peer, sampler = peer_of(corpus), GibbsSampler(MODEL, corpus)
+    GibbsSampler(MODEL, corpus.select(slice(1))).sweep()  # compiles the kernel
     theirs, ours = zip(
         *(
             (timed(peer.train, 1, workers=1)[1], timed(sampler.sweep)[1])

@@ -5,11 +5,11 @@ import torch
 from pyro.distributions import Normal, constraints
 from torch import Tensor
 
-from dpyseg.guides.base import Guide
-from dpyseg.guides.family import Sampler
+from dpyseg.guides.base import SiteSampler
+from dpyseg.guides.segmentation import Guide
 from dpyseg.models.distributions import Choice, FirstUnderThreshold, log_stick_weights
 from dpyseg.models.probit import log_probit
-from dpyseg.models.structure import ImageStructure
+from dpyseg.models.tracing.structure import ImageStructure
 
 
 def marginal_margins(
@@ -60,7 +60,7 @@ class ThesisGuide(Guide):
         )
 
     def sample_regions(
-        self, image: ImageStructure, log_likelihood: Tensor, sample: Sampler
+        self, image: ImageStructure, log_likelihood: Tensor, sample: SiteSampler
     ) -> None:
         assert image.sticks and image.layers
         if image.labels.observed:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from dpyseg.guides.family import expected_log
+from dpyseg.guides.base import expected_log
 from dpyseg.models.rlda import expansions
 
 TINY = 1e-30

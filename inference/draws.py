@@ -7,7 +7,7 @@ from pyro import poutine
 from pyro.infer import infer_discrete
 from torch import Tensor
 
-from dpyseg.models.structure import Program, Structure
+from dpyseg.models.tracing.structure import Program, Structure
 from dpyseg.preprocessing.data import Data
 
 

@@ -3,41 +3,28 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
-from pyro.optim import PyroOptim
+from pyro.infer import ELBO
+from pyro.optim import ClippedAdam, PyroOptim
 from torch import Tensor
 
-from dpyseg.guides.family import Family
+from dpyseg.guides.base import BaseGuide
+from dpyseg.inference.bounds.closed_form import ClosedFormELBO
+from dpyseg.inference.bounds.natural_gradient import NaturalGradient
 from dpyseg.inference.run import Callback
-from dpyseg.models.settings import check_count, check_positive
-from dpyseg.models.structure import Program
+from dpyseg.models.tracing.structure import Program
+from dpyseg.preprocessing.checks import check_count, check_positive, check_seed
 
 Init = str | np.ndarray | Sequence[np.ndarray] | Mapping[str, Tensor] | None
 
 
-def check_seed(seed: object) -> None:
-    if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
-        raise ValueError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
-
-
-def check_device(device: str | torch.device) -> torch.device:
-    try:
-        return torch.empty(1, device=device).device
-    except (RuntimeError, AssertionError, NotImplementedError, ImportError) as error:
-        raise ValueError(
-            f"cannot use the device {str(device)!r}: {str(error).splitlines()[0]}"
-        ) from error
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Options:
     """See `dpyseg.fit`."""
 
-    guide: type[Family] | Program | None = None
+    guide: type[BaseGuide] | Program | None = None
     optim: PyroOptim | None = None
     loss: Any = None
     steps: int | None = None
@@ -56,6 +43,24 @@ class Options:
 
     def for_repeat(self) -> "Options":
         """A copy to fit with again: no callback, and an optimiser and guide that share no state."""
-        guide = self.guide if isinstance(self.guide, Family) else copy.deepcopy(self.guide)
+        guide = self.guide if isinstance(self.guide, BaseGuide) else copy.deepcopy(self.guide)
         optim, loss = copy.deepcopy((self.optim, self.loss))
         return replace(self, guide=guide, optim=optim, loss=loss, callback=None)
+
+    def optimiser_and_loss(
+        self, fast: type[ClosedFormELBO], stock: ELBO, adam: Any, default: PyroOptim | None = None
+    ) -> tuple[PyroOptim, Any]:
+        """The caller's optimiser and loss, with a suitable partner for whichever is missing.
+
+        `NaturalGradient` goes with the `fast` loss, and any other optimiser with the `stock` one.
+        If the caller gave neither, the optimiser is `default`, or Adam with the given settings.
+        """
+        optim = self.optim or (getattr(self.loss, "optim", None) if self.loss else default)
+        loss = self.loss or (fast(optim) if isinstance(optim, NaturalGradient) else stock)
+        return optim or ClippedAdam(adam), loss
+
+    def fallback(self, stock: str, reasons: Sequence[str]) -> str:
+        """Why a stock ELBO was used. Empty if the fast one applies, or the caller chose a loss."""
+        return (
+            f"{stock}, which is slower, because {reasons[0]}" if reasons and not self.loss else ""
+        )

@@ -11,42 +11,25 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from dpyseg.guides import DPYGuide, HPYGuide, RLDAGuide, ThesisGuide
-from dpyseg.guides.family import Family, unique_prefix
+from dpyseg.guides import DPYGuide, HPYGuide, ThesisGuide
+from dpyseg.guides.base import BaseGuide, unique_prefix
 from dpyseg.models.layers import LayeredModel
-from dpyseg.models.reading import structure_of
-from dpyseg.models.structure import Program
-from dpyseg.models.topic_reading import topics_of
-from dpyseg.preprocessing.corpus import Corpus
-from dpyseg.preprocessing.data import Data
+from dpyseg.models.tracing.reading import structure_of
+from dpyseg.models.tracing.structure import Program
 
 
-def pair(
-    model: Program, guide: type[Family] | Program | None, data: Data | Corpus
-) -> tuple[Program, Program]:
+def pair(model: Program, guide: type[BaseGuide] | Program | None, data: Any) -> tuple[Program, Any]:
     """The model in the form that its guide needs, and that guide."""
-    if isinstance(model, type):
-        raise TypeError(f"pass a model, such as {model.__name__}(), and not its class")
     family = guide if isinstance(guide, type) else type(guide)
-    if (
-        isinstance(model, LayeredModel)
-        and issubclass(family, ThesisGuide)
-        and not model.explicit_layers
-    ):
-        model = replace(model, explicit_layers=True)
-    if isinstance(data, Corpus):
-        if guide is None and topics_of(model, data.batch(slice(2))):
-            guide = family = RLDAGuide
-        if issubclass(family, RLDAGuide):
-            own: Any = family(model) if guide is family else guide
-            return model, own.starting_at(own.initial, model)
+    if isinstance(model, LayeredModel) and issubclass(family, ThesisGuide):
+        model = model if model.explicit_layers else replace(model, explicit_layers=True)
     structure = structure_of(model, data)
     if guide is None:
         guide = next((g for g in (DPYGuide, ThesisGuide, HPYGuide) if g.suits(structure)), None)
 
-    if isinstance(guide, type) and issubclass(guide, Family):
+    if isinstance(guide, type) and issubclass(guide, BaseGuide):
         guide = guide(model)
-    if isinstance(guide, Family):
+    if isinstance(guide, BaseGuide):
         guide = guide.starting_at(guide.initial, model)
         guide.structure(data)  # refuses a model that it does not suit
         unguided = structure.others
@@ -67,7 +50,7 @@ def at_params(
 ) -> dict[str, Any]:
     """A `model` and `guide` that start at the values from a param store, and those `params`."""
     keep = _FittedParams(stored, constraints)
-    if not isinstance(guide, Family):
+    if not isinstance(guide, BaseGuide):
         return {"model": keep(model), "guide": keep(guide), "params": dict(stored)}
     params = {name.removeprefix(guide.prefix): value for name, value in stored.items()}
     if not all(name.startswith(guide.prefix) for name in stored):

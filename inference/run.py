@@ -10,9 +10,10 @@ import pyro
 from pyro.infer import SVI
 from pyro.optim import PyroOptim
 
-from dpyseg.inference.elbo import FastELBO
-from dpyseg.inference.natural_gradient import NaturalGradient
-from dpyseg.models.structure import Program
+from dpyseg.inference.bounds.elbo import FastELBO
+from dpyseg.inference.bounds.natural_gradient import NaturalGradient
+from dpyseg.inference.pairing import at_params
+from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing.data import Data
 
 #: Called after every SVI step, with that step's number within its start and its ELBO.
@@ -30,7 +31,7 @@ class Run:
     def __init__(
         self,
         model: Program,
-        guide: Program,
+        guide: Any,
         data: Any,
         optim: PyroOptim,
         loss: Any,
@@ -42,6 +43,7 @@ class Run:
         self.tolerance = tolerance * data.size
         self.history: list[float] = []
         self.converged = False
+        self.fallback = ""  # the stock ELBO that had to be used and why, if one had
         self.store: Any = {"params": {}, "constraints": {}}
         self._svi = SVI(model, guide, optim, loss)
         self._slowed_at: int | None = None
@@ -57,18 +59,23 @@ class Run:
         """The latest ELBO, a little smoothed."""
         return fmean(self.history[-2:]) if self.history else -math.inf
 
+    def fitted(self) -> dict[str, Any]:
+        """The `model`, `guide` and `params` as they stand, carried out of this run's store."""
+        with self.scope():
+            stored = {name: x.detach().clone() for name, x in pyro.get_param_store().items()}
+        return at_params(self.model, self.guide, stored, self.store["constraints"])
+
     def advance(self, until: int) -> None:
         """Step until the run has converged or has taken `until` steps in all."""
         natural = isinstance(self.optim, NaturalGradient)
         with self.scope():
             while len(self.history) < until and not self.converged:
-                self.history.append(-self._svi.step(self._next_batch()))
-                if not math.isfinite(self.history[-1]):
-                    raise FloatingPointError(
-                        f"the ELBO is {self.history[-1]} at step {len(self.history)}"
-                    )
+                step, elbo = len(self.history), -self._svi.step(self._next_batch())
+                if not math.isfinite(elbo):
+                    raise FloatingPointError(f"the ELBO is {elbo} at step {step + 1}")
+                self.history.append(elbo)
                 if self.callback:
-                    self.callback(len(self.history) - 1, self.history[-1])
+                    self.callback(step, elbo)
                 if natural:
                     self._watch_plateau()
         if not natural:
@@ -97,16 +104,14 @@ class Run:
         return fmean(after) - fmean(before) < 3 * noise + 10 * self.tolerance
 
 
-def gain_left(model: Program, guide: Program, data: Data) -> float:
+def remaining_gain(model: Program, guide: Program, data: Data) -> float:
     """What ten natural-gradient steps gain on a copy of the parameters in Pyro's store.
 
     An optimiser whose steps are too short looks as level as one that has arrived.
     """
     optim, state = NaturalGradient(learning_rate=0), pyro.get_param_store().get_state()
     trial = Run(model, guide, data, optim, FastELBO(optim), tolerance=-math.inf)
-    params = {
-        name: value.detach().clone().requires_grad_() for name, value in state["params"].items()
-    }
+    params = {name: x.detach().clone().requires_grad_() for name, x in state["params"].items()}
     trial.store = {"params": params, "constraints": state["constraints"]}
 
     def level() -> float:

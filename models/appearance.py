@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pyro.distributions import Dirichlet, TorchDistribution
 from torch import Tensor
 
-from dpyseg.models.settings import check_positive
+from dpyseg.preprocessing.checks import check_positive
 
 
 @dataclass(frozen=True)

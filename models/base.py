@@ -12,9 +12,9 @@ from torch import Tensor
 
 from dpyseg.models.appearance import Appearance
 from dpyseg.models.distributions import WordCounts
-from dpyseg.models.randomness import seeded
-from dpyseg.models.settings import check_count, check_positive
+from dpyseg.models.isolation import isolated
 from dpyseg.models.sticks import PitmanYor
+from dpyseg.preprocessing.checks import check_count, check_positive
 from dpyseg.preprocessing.data import Data, Scene
 
 MAX_TRUNCATION = 256
@@ -94,7 +94,7 @@ class Model(ABC):
 
     def simulate(self, data: Data, seed: int = 0) -> Simulation:
         """Run forward: draw partitions of `data`'s superpixels, and histograms with its totals."""
-        with seeded(seed), pyro.get_param_store().scope(), torch.no_grad():
+        with isolated(seed), torch.no_grad():
             sites: Any = poutine.trace(poutine.uncondition(self)).get_trace(data).nodes
         counts = [
             {name: sites[prefix + name]["value"] for name in self.observed(data)}

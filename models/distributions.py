@@ -1,7 +1,7 @@
 """The distributions that the models need and Pyro lacks.
 
 Those of labels and counts keep the very tensors that they were given. That is how
-`dpyseg.models.reading` can tell from a trace which site feeds which.
+`dpyseg.models.tracing.reading` can tell from a trace which site feeds which.
 """
 
 import copy
@@ -51,7 +51,7 @@ def draw_counts(totals: Tensor, probs: Tensor, shape: Size) -> Tensor:
     return torch.stack(columns, -1).to(totals.dtype)
 
 
-class Lazy(TorchDistribution):
+class LazyDistribution(TorchDistribution):
     """A distribution that computes nothing until asked, and whose parameters broadcast."""
 
     arg_constraints: dict[str, constraints.Constraint] = {}
@@ -62,7 +62,7 @@ class Lazy(TorchDistribution):
         return expanded
 
 
-class ProbitBeta(Lazy):
+class ProbitBeta(LazyDistribution):
     """The threshold Phi^-1(v) of a stick v ~ Beta(a, b): Beta(Phi(x) | a, b) N(x | 0, 1).
 
     Thesis 6.1.1.
@@ -90,7 +90,7 @@ class ProbitBeta(Lazy):
         )
 
 
-class GaussianLayer(Lazy):
+class GaussianLayer(LazyDistribution):
     """A layer's values at all N superpixels: N(0, A A' + diag(psi))."""
 
     support = constraints.real_vector
@@ -110,7 +110,7 @@ class GaussianLayer(Lazy):
         return self._normal().log_prob(value.double()).to(value.dtype)
 
 
-class Choice(Lazy):
+class Choice(LazyDistribution):
     """A choice among `size` classes, whose log probabilities are worked out on demand."""
 
     has_enumerate_support = True
@@ -193,7 +193,7 @@ class FirstUnderThreshold(Choice):
         return self.layers.new_zeros(broadcast_shape(value.shape, self.batch_shape))
 
 
-class WordCounts(Lazy):
+class WordCounts(LazyDistribution):
     """The histogram of each superpixel: Mult(x_i | n_i, theta[class of i]) ** weight.
 
     The class is the superpixel's label or, given (..., T, 1) categories, that label's category.

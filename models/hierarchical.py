@@ -11,8 +11,8 @@ from torch import Tensor
 from dpyseg.models.base import MAX_TRUNCATION, Model, Values, prefixed
 from dpyseg.models.distributions import Choice, StickBreaking
 from dpyseg.models.layers import LayeredModel
-from dpyseg.models.settings import check_count
 from dpyseg.models.sticks import PitmanYor
+from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.data import Data, Scene
 
 

@@ -12,13 +12,8 @@ from scipy.sparse.linalg import SuperLU, splu
 from torch import Tensor
 
 from dpyseg.models.basis import Basis
-from dpyseg.models.settings import (
-    Learned,
-    check_count,
-    check_positive,
-    current_value,
-    initial_value,
-)
+from dpyseg.models.settings import Learned, current_value, initial_value
+from dpyseg.preprocessing.checks import check_count, check_positive
 from dpyseg.preprocessing.graph import Graph
 
 MAX_RANK = 512

@@ -14,9 +14,9 @@ from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 
 from dpyseg.models.base import Simulation, Values
-from dpyseg.models.distributions import Lazy, draw_counts, log_multinomial_coefficient
-from dpyseg.models.randomness import seeded
-from dpyseg.models.settings import check_count, check_positive
+from dpyseg.models.distributions import LazyDistribution, draw_counts, log_multinomial_coefficient
+from dpyseg.models.isolation import seeded
+from dpyseg.preprocessing.checks import check_count, check_positive
 from dpyseg.preprocessing.corpus import Corpus, check_corpus
 
 MAX_TOPICS = 4096
@@ -42,7 +42,7 @@ def documents_plate(corpus: Corpus) -> pyro.plate:
     return pyro.plate("documents", corpus.size, subsample=rows, dim=-1)
 
 
-class Tokens(Lazy):
+class Tokens(LazyDistribution):
     """A document's counts of (x_L, ..., x_0, w): multinomial, once its topics are summed out."""
 
     def __init__(self, mixtures: Tensor, layers: Sequence[Tensor], counts: Tensor) -> None:

@@ -6,7 +6,8 @@ import torch
 from pyro.distributions import Beta, TorchDistribution, constraints
 
 from dpyseg.models.distributions import ProbitBeta
-from dpyseg.models.settings import Learned, check_positive, current_value, initial_value
+from dpyseg.models.settings import Learned, current_value, initial_value
+from dpyseg.preprocessing.checks import check_positive
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,18 @@
 
 from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data, Scene
-from dpyseg.preprocessing.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.features import HSV, Colour, Embedding, Feature, Pattern, Texture
 from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.normalized_cuts import NormalizedCuts
-from dpyseg.preprocessing.picture import Picture
+from dpyseg.preprocessing.images.decoding import ImageError
+from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
+from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.images.reading import read_image
 from dpyseg.preprocessing.pipeline import preprocess
 from dpyseg.preprocessing.pretrained import Pretrained
-from dpyseg.preprocessing.reading import ImageError, read_image
 from dpyseg.preprocessing.sift import DenseSIFT
-from dpyseg.preprocessing.superpixels import Superpixels, Watershed
+from dpyseg.preprocessing.superpixels.base import Superpixels
+from dpyseg.preprocessing.superpixels.normalized_cuts import NormalizedCuts
+from dpyseg.preprocessing.superpixels.watershed import Watershed
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
 __all__ = [

@@ -1,15 +1,17 @@
 """The data that topic models observe."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.data import whole_counts
-from dpyseg.preprocessing.picture import Picture
-from dpyseg.preprocessing.reading import ImageSource
+from dpyseg.preprocessing.images.decoding import ImageError
+from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.images.reading import ImageSource
 from dpyseg.preprocessing.sift import DenseSIFT
 
 MOST_COUNTS = 2**29  # entries of a sampled corpus: 2 GB
@@ -17,9 +19,8 @@ MOST_COUNTS = 2**29  # entries of a sampled corpus: 2 GB
 
 def check_corpus(value: object) -> None:
     if not isinstance(value, Corpus):
-        raise TypeError(
-            f"RLDA takes a Corpus, as from Corpus.of(images), not {type(value).__name__}"
-        )
+        kind = type(value).__name__
+        raise TypeError(f"RLDA takes a Corpus, as from Corpus.of(images), not {kind}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,9 +35,8 @@ class Corpus:
     def __post_init__(self) -> None:
         counts = whole_counts("counts", self.counts).contiguous()
         if counts.ndim < 2 or counts.numel() == 0:
-            raise ValueError(
-                f"counts must be (documents, positions..., words), not {tuple(counts.shape)}"
-            )
+            shape = tuple(counts.shape)
+            raise ValueError(f"counts must be (documents, positions..., words), not {shape}")
         object.__setattr__(self, "counts", counts)
 
     @classmethod
@@ -46,24 +46,28 @@ class Corpus:
         sift: DenseSIFT = DenseSIFT(),
         documents: int = 10_000,
         seed: int = 0,
+        on_error: Callable[[ImageError], None] | None = None,
     ) -> "Corpus":
         """About so many documents from random places, as many from each image. None is blank."""
         sources = [images] if isinstance(images, ImageSource) else list(images)
         if not sources:
             raise ValueError("a corpus needs at least one image")
-        most = MOST_COUNTS // (128 * sift.span**2)
-        if not (isinstance(documents, int | np.integer) and 1 <= documents <= most):
-            raise ValueError(f"documents must be from 1 to {most:,}, not {documents!r}")
+        check_count("documents", documents, MOST_COUNTS // (128 * sift.span**2))
         rng, parts = np.random.default_rng(seed), []
         shares = np.diff(np.linspace(0, documents, len(sources) + 1).round().astype(int))
-        for source, share in zip(sources, shares, strict=True):
-            if share:
+        for source, share in ((s, n) for s, n in zip(sources, shares, strict=True) if n):
+            try:
                 grid = sift.descriptors(Picture.read(source).rgb)
-                members, descriptors = sift.members(*grid.shape[:2]), grid.flatten(0, 1)
-                filled = descriptors.flatten(1).any(1)[members].view(len(members), -1).any(1)
-                parts.append(descriptors[members[rng.permutation(np.flatnonzero(filled))[:share]]])
+            except ImageError as error:
+                if on_error is None:
+                    raise
+                on_error(error)
+                continue
+            members, descriptors = sift.members(*grid.shape[:2]), grid.flatten(0, 1)
+            filled = descriptors.flatten(1).any(1)[members].view(len(members), -1).any(1)
+            parts.append(descriptors[members[rng.permutation(np.flatnonzero(filled))[:share]]])
         if not sum(map(len, parts)):
-            raise ValueError("the images are blank: they have no gradients to learn topics from")
+            raise ValueError("the images are blank or unreadable: they have nothing to learn from")
         return cls(torch.cat(parts), sift)
 
     def __len__(self) -> int:
@@ -77,6 +81,10 @@ class Corpus:
     def size(self) -> int:
         """The documents that this stands for."""
         return self.total or len(self)
+
+    def named_counts(self) -> list[tuple[str, str, Tensor]]:
+        """As `Data.named_counts`. A corpus has one histogram, called "tokens"."""
+        return [("tokens", "'tokens'", self.counts)]
 
     def select(self, index: Tensor | slice) -> "Corpus":
         """Some documents, as a corpus of their own."""

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from dpyseg.preprocessing.enlarging import NO_SEGMENT, bounds, enlarge, filled, stretch
 from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.images.enlarging import NO_SEGMENT, bounds, enlarge, filled, stretch
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
 
@@ -108,9 +108,7 @@ class Data:
         words = [{name: x.shape[1] for name, x in scene.counts.items()} for scene in self]
         for number, found in enumerate(words):
             if found != words[0]:
-                raise ValueError(
-                    f"image {number} has the histograms {found}; image 0 has {words[0]}"
-                )
+                raise ValueError(f"image {number} has the histograms {found}, not {words[0]}")
 
     def __len__(self) -> int:
         return len(self.scenes)
@@ -126,6 +124,11 @@ class Data:
         """The superpixels of all images."""
         return sum(map(len, self))
 
+    def named_counts(self) -> list[tuple[str, str, Tensor]]:
+        """For each histogram of each image: its name, how messages refer to it, and its counts."""
+        each = [(n, name, x) for n, scene in enumerate(self) for name, x in scene.counts.items()]
+        return [(name, f"{name!r} in image {n}", x) for n, name, x in each]
+
     def with_counts(self, counts: Sequence[Mapping[str, Tensor]]) -> "Data":
         """The same images with other counts."""
         scenes = [replace(scene, counts=new) for scene, new in zip(self, counts, strict=True)]
@@ -133,6 +136,4 @@ class Data:
 
     def to(self, device: str | torch.device) -> "Data":
         """The same data with its counts on `device`. Models compute wherever the counts are."""
-        return self.with_counts(
-            [{name: x.to(device) for name, x in s.counts.items()} for s in self]
-        )
+        return self.with_counts([{k: x.to(device) for k, x in s.counts.items()} for s in self])

@@ -8,8 +8,9 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 from skimage.color import rgb2hsv, rgb2lab
 
+from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.filters import ORIENTED, brightness, filter_responses
-from dpyseg.preprocessing.picture import Picture
+from dpyseg.preprocessing.images.picture import Picture
 
 MAX_WORDS = 4096
 
@@ -25,10 +26,8 @@ class Feature(ABC):
     shares: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if not all(isinstance(size, int) and 2 <= size <= MAX_WORDS for size in self.sizes):
-            raise ValueError(
-                f"words must be whole numbers from 2 to {MAX_WORDS}, not {self.words!r}"
-            )
+        for size in self.sizes:
+            check_count("words", size, MAX_WORDS, least=2)
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from dpyseg.preprocessing.enlarging import NO_SEGMENT
+from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 
 MAX_SUPERPIXELS = 50_000
 

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from dpyseg.preprocessing.data import Data, Scene
-from dpyseg.preprocessing.enlarging import stretch
 from dpyseg.preprocessing.features import Feature
-from dpyseg.preprocessing.picture import Picture
+from dpyseg.preprocessing.images.decoding import ImageError
+from dpyseg.preprocessing.images.enlarging import stretch
+from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 from dpyseg.preprocessing.pretrained import with_pretrained
-from dpyseg.preprocessing.reading import ImageError, ImageSource, read_pixels
-from dpyseg.preprocessing.superpixels import Superpixels, Watershed
+from dpyseg.preprocessing.superpixels.base import Superpixels
+from dpyseg.preprocessing.superpixels.watershed import Watershed
 from dpyseg.preprocessing.vocabulary import (
     EXAMPLE_IMAGES,
     Descriptors,

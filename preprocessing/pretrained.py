@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch.nn import functional as F
 
+from dpyseg.preprocessing.contours.network import GUIDE_PATCHES
+from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL
 from dpyseg.preprocessing.features import Embedding, Feature
-from dpyseg.preprocessing.network import GUIDE_PATCHES
-from dpyseg.preprocessing.picture import Picture
-from dpyseg.preprocessing.superpixels import Superpixels, Watershed
-from dpyseg.preprocessing.transformer import DEFAULT_MODEL
+from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.superpixels.base import Superpixels
+from dpyseg.preprocessing.superpixels.watershed import Watershed
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from torch.nn import functional as F
 
+from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.filters import brightness
 
 ORIENTATIONS = 8  # V, the words
@@ -35,11 +35,10 @@ class DenseSIFT:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", tuple(self.groups))
-        limits = {"cell": 32, "stride": 32, "tokens": 255, "side": 1024}
-        settings = [(name, getattr(self, name), most) for name, most in limits.items()]
-        for name, value, most in (*settings, *(("groups", side, 16) for side in self.groups)):
-            if not (isinstance(value, Integral) and 1 <= int(value) <= most):
-                raise ValueError(f"{name} takes whole numbers from 1 to {most:,}, not {value!r}")
+        for name, most in {"cell": 32, "stride": 32, "tokens": 255, "side": 1024}.items():
+            check_count(name, getattr(self, name), most)
+        for side in self.groups:
+            check_count("each of groups", side, 16)
         if self.span**2 > MOST_DESCRIPTORS:
             raise ValueError(
                 f"groups {self.groups} put {self.span**2:,} descriptors in a document; "
@@ -50,6 +49,11 @@ class DenseSIFT:
     def span(self) -> int:
         """Descriptors along the side of a document."""
         return math.prod(self.groups)
+
+    def check_layers(self, count: int) -> None:
+        """Refuse a number of topic layers that does not match `groups`."""
+        if count != len(self.groups) + 1:
+            raise ValueError("features need one layer more than DenseSIFT has groups")
 
     def descriptors(self, rgb: np.ndarray) -> Tensor:
         """(rows, columns, 16, 8) uint8 counts, on a grid that spans the image.

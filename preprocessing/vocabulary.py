@@ -8,11 +8,11 @@ import torch
 from scipy import sparse
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
-from dpyseg.preprocessing.enlarging import stretch
 from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.picture import Picture
-from dpyseg.preprocessing.superpixels import Superpixels
+from dpyseg.preprocessing.images.enlarging import stretch
+from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.superpixels.base import Superpixels
 
 EXAMPLE_IMAGES = 96  # at most this many images shape a vocabulary
 SAMPLES_PER_WORD = (64, 512)  # descriptors from a lone image, and from all images together

@@ -12,10 +12,10 @@ from skimage.measure import label
 
 import dpyseg
 from dpyseg import plots
-from dpyseg.cli import main
+from dpyseg.api.cli.main import main
 from dpyseg.models import DPY, HPY, ContourKernel, Matern, MultiImageDPY, PitmanYor, ThesisDPY
 from dpyseg.preprocessing import NormalizedCuts, Watershed
-from dpyseg.preprocessing.enlarging import enlarge, stretch
+from dpyseg.preprocessing.images.enlarging import enlarge, stretch
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
 

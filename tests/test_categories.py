@@ -8,11 +8,14 @@ from planted import halves, painted
 
 import dpyseg
 from dpyseg.analysis.metrics import adjusted_rand
-from dpyseg.inference import FastELBO
-from dpyseg.inference.categories import Mixture, Shared
-from dpyseg.inference.local import check_shareable, local_statistics, shared_of, shared_prior
-from dpyseg.inference.stochastic import Progress, Schedule
-from dpyseg.models import HPY, Appearance, Learned, PitmanYor
+from dpyseg.inference import FastELBO, routes
+from dpyseg.inference.bounds.categories import SharedFactors
+from dpyseg.inference.minibatch.global_step import Schedule, TrainingState
+from dpyseg.inference.minibatch.local_step import check_shareable, local_statistics, shared_prior
+from dpyseg.inference.search import race
+from dpyseg.inference.search.category_moves import RegionMixture
+from dpyseg.inference.search.starts import Labelling
+from dpyseg.models import HPY, Appearance, Learned, MultiImageDPY, PitmanYor
 from dpyseg.preprocessing import Data
 
 MODEL = HPY(
@@ -29,7 +32,8 @@ def fit():
 def parts(fit):
     structure = check_shareable(MODEL, DATA)
     totals = sum(scene.counts["colour"].sum(0) for scene in DATA)
-    return shared_prior(MODEL, structure, totals), shared_of(fit.params, structure)
+    shared = SharedFactors.of(structure, lambda site: fit.params[f"{site.name}.concentration"])
+    return shared_prior(MODEL, structure, totals), shared
 
 
 def test_the_mixture_has_the_terms_of_the_full_elbo_that_categories_touch(fit):
@@ -39,7 +43,9 @@ def test_the_mixture_has_the_terms_of_the_full_elbo_that_categories_touch(fit):
         [torch.from_numpy(r).T @ x for r, x in zip(fit.responsibilities, counts, strict=True)]
     )
     occupied = regions.sum(1) > 1e-4
-    bound = Mixture(prior, regions[occupied], int((~occupied).sum()), scale=1).given(shared).elbo
+    bound = (
+        RegionMixture(prior, regions[occupied], int((~occupied).sum()), scale=1).given(shared).elbo
+    )
     coefficients = sum(
         float((x.sum(1) + 1).lgamma().sum() - (x + 1).lgamma().sum()) for x in counts
     )
@@ -59,7 +65,7 @@ def test_a_minibatch_of_every_image_reaches_the_batch_optimum(fit):
     prior, optimum = parts(fit)
     pyro.clear_param_store()
     schedule = Schedule(images=3, batch_size=3, batches=99, seed=0)
-    state = Progress(prior, optimum.towards(prior, 0.8), {})
+    state = TrainingState(prior, optimum.towards(prior, 0.8), {})
     for number in range(4):
         batch = [
             local_statistics(MODEL, state.shared, Data([DATA[j]]), 0)
@@ -89,8 +95,8 @@ def test_moves_find_the_number_of_categories_from_too_few_or_too_many(start):
     regions = torch.from_numpy(rng.multinomial(60, 0.7 * np.eye(10)[truth] + 0.03)).float()
     sticks = torch.tensor([[1.0, 1.0]] * 11).double()
     # Under this prior a category with no counts attracts nothing, so only a move can open one.
-    mixture = Mixture(
-        Shared(torch.full((12, 10), 0.02).double(), sticks, (10,)), regions, empty=0, scale=1
+    mixture = RegionMixture(
+        SharedFactors(torch.full((12, 10), 0.02).double(), sticks, (10,)), regions, empty=0, scale=1
     )
     wrong = truth % start if start < 5 else truth + 5 * (np.arange(200) % 2)
     before = mixture.settle(torch.eye(12)[wrong], 1)
@@ -98,6 +104,28 @@ def test_moves_find_the_number_of_categories_from_too_few_or_too_many(start):
     after = mixture.search(before, rng)
     assert adjusted_rand(after.probs.argmax(1).numpy(), truth) == 1
     assert after.elbo > before.elbo
+
+
+@pytest.mark.parametrize("model", [HPY, MultiImageDPY])
+@pytest.mark.parametrize("fault", ["merged", "split"])
+def test_a_fit_mends_its_categories_by_the_moves_of_discover(model, fault, monkeypatch):
+    truths = [halves(6, 8) + 2 * (number % 2) for number in range(4)]
+    data, truth = painted(*truths, total=30), np.concatenate([t.ravel() for t in truths])
+    wrong = [[0, 1], [2, 1]] * 2 if fault == "merged" else [[0, 1], [2, 3], [4, 1], [2, 5]]
+    start = Labelling([halves(6, 8).ravel()] * 4, list(np.array(wrong)))
+    monkeypatch.setattr(routes, "find_starts", lambda *arguments: [start])
+    monkeypatch.setattr(race, "SIMPLIFICATIONS", 0)
+    # Under this prior a category with no counts attracts nothing, so only a move can open one.
+    model = model(detail=None, truncation=3, category_truncation=8, appearance=Appearance(0.02))
+
+    def fitted():
+        fit = dpyseg.fit(model, data)
+        return adjusted_rand(np.concatenate([c.ravel() for c in fit.categories]), truth), fit.elbo
+
+    score, elbo = fitted()
+    monkeypatch.setattr(race, "moved_categories", lambda *arguments: {})
+    stuck_score, stuck_elbo = fitted()
+    assert score == 1 and stuck_score < 0.9 and elbo > stuck_elbo + 5
 
 
 def test_models_that_tie_images_further_are_refused():

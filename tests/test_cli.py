@@ -9,9 +9,9 @@ from planted import layered_picture
 from scipy.io import savemat
 
 import dpyseg
-from dpyseg.cli import main
-from dpyseg.files import atomically
-from dpyseg.finding import find_images
+from dpyseg.api.cli.main import main
+from dpyseg.api.files.finding import find_images
+from dpyseg.api.files.writing import atomically
 
 PIXELS, TRUTH = (array[::2, ::2] for array in layered_picture())
 
@@ -135,7 +135,6 @@ def test_compare_prints_a_ranking(tmp_path, capsys):
 
 
 def test_help_does_not_import_torch():
-    program = (
-        "import sys; from dpyseg.cli import _parser; _parser(); sys.exit('torch' in sys.modules)"
-    )
+    program = "import sys; from dpyseg.api.cli.main import _parser; _parser(); "
+    program += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

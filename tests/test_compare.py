@@ -75,13 +75,11 @@ def test_held_out_scores_rank_fits_whose_elbos_do_not_compare(fits):
 
 
 def test_the_refit_never_sees_the_held_out_counts(fits, monkeypatch):
-    seen, solve = [], held_out.solve
+    seen, refit = [], dpyseg.Fit.refit
     monkeypatch.setattr(
-        held_out,
-        "solve",
-        lambda model, data, options: seen.append(data) or solve(model, data, options),
+        dpyseg.Fit, "refit", lambda fit, seed, data: seen.append(data) or refit(fit, seed, data)
     )
-    held_out.held_out_score(fits["smooth"], "colour", seed=3)
+    fits["smooth"].held_out_score("colour", seed=3)
     hidden = held_out.hidden_superpixels(DATA, seed=3)[0]
     assert hidden.sum() == 16
     assert ((seen[0][0].counts["colour"].sum(1) == 0).numpy() == hidden).all()

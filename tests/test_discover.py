@@ -17,9 +17,9 @@ from PIL import Image
 from planted import landscape
 
 import dpyseg
-from dpyseg import tasks, workspace
 from dpyseg.analysis.metrics import adjusted_rand
-from dpyseg.cli import main
+from dpyseg.api.cli.main import main
+from dpyseg.api.discover import cache, tasks
 from dpyseg.preprocessing import Colour, Watershed
 
 SETTINGS = {
@@ -131,7 +131,7 @@ def test_losing_a_worker_mid_run_loses_nothing(local, album, client, tmp_path):
 KILLED = """
 import os, signal, sys
 import dpyseg
-from dpyseg import tasks
+from dpyseg.api.discover import tasks
 from dpyseg.preprocessing import Colour, Watershed
 
 visit, visits = tasks.visit, []
@@ -155,7 +155,7 @@ def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(local, album, tmp_path
     )
     visits, visit = [], tasks.visit
     monkeypatch.setattr(tasks, "visit", lambda *arguments: visits.append(1) or visit(*arguments))
-    monkeypatch.delattr(workspace, "preprocess")  # all of it is cached
+    monkeypatch.delattr(cache, "preprocess")  # all of it is cached
     assert_same(dpyseg.discover(album, out=tmp_path, **SETTINGS), local)
     assert len(visits) == 30 - 14  # three epochs, less the four minibatches that were finished
 

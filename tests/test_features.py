@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 
 import dpyseg
 from dpyseg import plots
-from dpyseg.cli import main
+from dpyseg.api.cli.main import main
 from dpyseg.models import DPY
 from dpyseg.preprocessing import Corpus, DenseSIFT, Watershed
 

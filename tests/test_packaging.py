@@ -19,7 +19,7 @@ def refuse_network(event, arguments):
 sys.addaudithook(refuse_network)
 import skimage.data, skimage.io
 import dpyseg.preprocessing
-from dpyseg.cli import main
+from dpyseg.api.cli.main import main
 
 assert dpyseg.preprocessing.__file__.startswith(sys.argv[1])
 skimage.io.imsave("cat.png", skimage.data.chelsea())

@@ -11,20 +11,13 @@ from skimage.measure import label
 import dpyseg
 from dpyseg.analysis.metrics import achievable_accuracy
 from dpyseg.models import DPY
-from dpyseg.preprocessing import (
-    Feature,
-    Graph,
-    NormalizedCuts,
-    Picture,
-    Watershed,
-    network,
-    read_image,
-)
-from dpyseg.preprocessing.cues import Cues, chi_squared, soft_textons
+from dpyseg.preprocessing import Feature, Graph, NormalizedCuts, Picture, Watershed, read_image
+from dpyseg.preprocessing.contours import network
+from dpyseg.preprocessing.contours.network import ContourNetwork, GuidedDecoder
 from dpyseg.preprocessing.filters import filter_bank, filter_responses
-from dpyseg.preprocessing.merging import connected_segments, merge_by_contour
-from dpyseg.preprocessing.network import ContourNetwork, GuidedDecoder
-from dpyseg.preprocessing.normalized_cuts import pixel_affinities, smallest_eigenvectors
+from dpyseg.preprocessing.superpixels.merging import connected_segments, merge_by_contour
+from dpyseg.preprocessing.superpixels.normalized_cuts import pixel_affinities, smallest_eigenvectors
+from dpyseg.preprocessing.superpixels.pixel_cues import Cues, chi_squared, soft_textons
 
 
 def test_the_weights_are_small_plain_arrays():

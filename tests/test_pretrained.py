@@ -10,8 +10,9 @@ from planted import layered_picture
 
 import dpyseg
 from dpyseg.analysis.metrics import adjusted_rand
-from dpyseg.cli import main
-from dpyseg.preprocessing import Picture, Pretrained, picture
+from dpyseg.api.cli.main import main
+from dpyseg.preprocessing import Picture, Pretrained
+from dpyseg.preprocessing.images import picture
 
 
 @pytest.fixture(scope="module", params=["Dinov2", "ViT"])

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from dpyseg.cli import main
+from dpyseg.api.cli.main import main
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_an_ended_run_leaves_whole_results_and_no_workers(folder, album, ending)
     shutil.copytree(album, folder / "in/more")
     shutil.copytree(album, folder / "in/yet more")
     program = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
-    program += "from dpyseg.cli import main; sys.exit(main())"
+    program += "from dpyseg.api.cli.main import main; sys.exit(main())"
     command = [sys.executable, "-c", program, "segment", "in", "--out", "out", "--jobs", "2"]
     with psutil.Popen(command, cwd=folder, stderr=subprocess.PIPE) as process:
         while not stamps(folder) and process.poll() is None:

@@ -18,7 +18,7 @@ import dpyseg
 from dpyseg.guides import RLDAGuide
 from dpyseg.guides.topic_table import TopicTable
 from dpyseg.inference import NaturalGradient, TopicELBO
-from dpyseg.inference.gibbs import Sampler
+from dpyseg.inference.rlda.gibbs import GibbsSampler
 from dpyseg.models import RLDA
 from dpyseg.models.rlda import expansions
 from dpyseg.preprocessing import Corpus
@@ -70,7 +70,7 @@ def test_the_sampler_visits_states_as_often_as_enumeration_says(case):
     states = all_states(model, tokens)
     exact = np.array([urn_log_joint(model, tokens, state) for state in states])
     exact = np.exp(exact - logsumexp(exact))
-    sampler, visits, sweeps = Sampler(model, corpus_of(tokens)), Counter(), 12_000
+    sampler, visits, sweeps = GibbsSampler(model, corpus_of(tokens)), Counter(), 12_000
     for _ in range(sweeps):
         sampler.sweep()
         visits[tuple(tuple(layer.tolist()) for layer in sampler.topics)] += 1
@@ -82,7 +82,7 @@ def test_the_sampler_visits_states_as_often_as_enumeration_says(case):
 @pytest.mark.parametrize("case", TINY)
 def test_each_conditional_is_the_ratio_of_joints(case):
     model, tokens = TINY[case]
-    sampler = Sampler(model, corpus_of(tokens))
+    sampler = GibbsSampler(model, corpus_of(tokens))
     for _ in range(5):
         assert sampler.sweep() == pytest.approx(urn_log_joint(model, tokens, sampler.topics))
         for layer, token in itertools.product(range(len(model.topics)), range(len(tokens))):

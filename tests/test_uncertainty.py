@@ -8,10 +8,10 @@ from planted import layered_picture
 
 import dpyseg
 from dpyseg.analysis.metrics import adjusted_rand, agreement
-from dpyseg.cli import main
-from dpyseg.inference.ensemble import disputed_share
+from dpyseg.api.cli.main import main
+from dpyseg.api.segmentation import DRAWS
+from dpyseg.inference.calibrated_draws import disputed_share
 from dpyseg.preprocessing import Graph
-from dpyseg.segmenting import DRAWS
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import trange
 
-from dpyseg.preprocessing.network import (
+from dpyseg.preprocessing.contours.network import (
     EMBEDDING_STRIDE,
     GUIDE_PATCHES,
     TOKEN_STRIDE,
@@ -30,7 +30,7 @@ from dpyseg.preprocessing.network import (
     save_weights,
     trained,
 )
-from dpyseg.preprocessing.transformer import DEFAULT_MODEL, patch_features
+from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL, patch_features
 
 CROP = 192
 BATCH = 6

@@ -71,13 +71,12 @@ def save_all():
     }.items():
         saved.save(f"{name}.npz")
 
-    main = "import sys; from dpyseg.cli import main; sys.exit(main())"
     for arguments in (
         ["segment", *PHOTOS, "--uncertainty", "--out", "segmented"],
         ["discover", *PHOTOS, "--breadth", "0.02", "--out", "discovered"],
         ["label", "discovered/model.npz", NEW_PHOTO, "--out", "labelled"],
     ):
-        subprocess.run([sys.executable, "-c", main, *arguments], check=True)
+        subprocess.run([Path(sys.executable).with_name("dpyseg"), *arguments], check=True)
     shutil.rmtree("discovered/cache")
     for summary in Path().glob("*/summary.json"):  # name no folder of the machine that ran this
         summary.write_text(summary.read_text().replace(str(Path.cwd()), "/pictures"))

@@ -1,0 +1,132 @@
+"""Fits as ArviZ data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+
+from dpyseg.analysis.predictive import Replay, fitted_structure, observations, replays
+from dpyseg.inference.record import Fit
+from dpyseg.models.distributions import FirstLayer
+from dpyseg.models.isolation import seeded
+from dpyseg.models.tracing.structure import Structure
+from dpyseg.preprocessing.checks import check_count
+
+Values = dict[str, np.ndarray]
+Dimensions = dict[str, tuple[str, ...]]
+
+
+def to_arviz(chains: Sequence[Fit], draws: int, seed: int, dims: Dimensions | None = None) -> Any:
+    """See `Fit.to_arviz`. `dims` names the axes of sites that no segmentation model has."""
+    import arviz  # these two take over a second, which other calls should not wait for
+    import xarray
+
+    check_count("draws", draws, 10**5)
+    structure = fitted_structure(chains[0])
+    posterior, predictive, pointwise = [], [], []
+    for number, fit in enumerate(chains):
+        drawn = replays(fit, draws, seed + number)
+        posterior.append(_aligned(_latents(drawn), fit, chains[0], structure))
+        with seeded(seed + number):
+            predictive.append(_stacked([each.replicate() for each in drawn]))
+        pointwise.append({"counts": np.stack([each.pointwise().cpu().numpy() for each in drawn])})
+    groups = {
+        "posterior": _stacked(posterior),
+        "prior": _stacked([_latents(replays(chains[0], draws, seed, keep=()))]),
+        "posterior_predictive": _stacked(predictive),
+        "log_likelihood": _stacked(pointwise),
+    }
+    dims = _dimensions(structure) | (dims or {})
+    datasets: dict[str, Any] = {
+        name: xarray.Dataset(*_labelled(values, dims, ("chain", "draw")))
+        for name, values in groups.items()
+    }
+    observed = {site.name: site.value.cpu().numpy() for site in observations(structure)}
+    datasets["observed_data"] = xarray.Dataset(*_labelled(observed, dims, ()))
+    datasets["posterior"].attrs["elbo"] = [fit.elbo for fit in chains]
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**datasets)
+    return xarray.DataTree.from_dict(datasets)
+
+
+def _stacked(items: Sequence[Mapping[str, Any]]) -> Values:
+    """Arrays or tensors by name, stacked along a new first axis."""
+    columns = {name: [torch.as_tensor(item[name]).cpu() for item in items] for name in items[0]}
+    return {name: torch.stack(column).numpy() for name, column in columns.items()}
+
+
+def _latents(drawn: list[Replay]) -> Values:
+    structure = drawn[0].structure
+    names = [name for name, site in structure.sites.items() if not site.observed]
+    values = _stacked([{name: each.sites[name].value for name in names} for each in drawn])
+    for image in structure.images:
+        if image.categories and not image.categories.observed:
+            values[image.categories.name] = values[image.categories.name][..., 0]
+        labels = np.stack([each.sites[image.labels.name].value.cpu().numpy() for each in drawn])
+        shares = np.stack([np.bincount(own, minlength=image.size) / len(own) for own in labels])
+        values[f"{image.labels.name}_shares"] = shares
+    return values
+
+
+def _matching(mine: np.ndarray, reference: np.ndarray) -> np.ndarray:
+    """For each of the reference's classes, the one of mine that shares most superpixels with it."""
+    return linear_sum_assignment(reference.T @ mine, maximize=True)[1]
+
+
+def _aligned(values: Values, fit: Fit, reference: Fit, structure: Structure) -> Values:
+    """Renumber regions and categories as the reference does. Depths and sticks keep their order."""
+    if fit is reference:
+        return values
+    shared = None
+    if fit.category_probs:
+        shared = _matching(*(np.concatenate(each.class_probs()) for each in (fit, reference)))
+        for site in structure.appearances:
+            values[site.name] = values[site.name][:, shared]
+    for image, mine, theirs in zip(
+        structure.images, fit.responsibilities, reference.responsibilities, strict=True
+    ):
+        order, name = _matching(mine, theirs), image.labels.name
+        values[name] = np.argsort(order)[values[name]]
+        values[f"{name}_shares"] = values[f"{name}_shares"][:, order]
+        if image.categories and shared is not None:
+            name = image.categories.name
+            values[name] = np.argsort(shared)[values[name]][:, order]
+        else:
+            for site in (histogram.appearance for histogram in image.histograms):
+                values[site.name] = values[site.name][:, order]
+    return values
+
+
+def _dimensions(structure: Structure) -> Dimensions:
+    dims: Dimensions = {"counts": ("observation",)}
+    if structure.category_sticks:
+        dims[structure.category_sticks.name] = ("category_stick",)
+    for image in structure.images:
+        prefix = image.labels.name.removesuffix("labels")
+        superpixel, region, depth = (prefix + name for name in ("superpixel", "region", "depth"))
+        dims |= {image.labels.name: (superpixel,), f"{image.labels.name}_shares": (region,)}
+        values = prefix + "basis" if type(image.labels.prior) is FirstLayer else superpixel
+        for part, own in (
+            (image.sticks, (depth,)),
+            (image.layers, (depth, values)),
+            (image.categories, (region,)),
+        ):
+            dims |= {part.name: own} if part else {}
+        for histogram in image.histograms:
+            word = histogram.site.name.removeprefix(prefix) + "_word"
+            dims[histogram.site.name] = (superpixel, word)
+            dims[histogram.appearance.name] = ("category" if image.categories else region, word)
+    return dims
+
+
+def _labelled(values: Values, dims: Dimensions, leading: tuple[str, ...]) -> tuple[Any, Any]:
+    """Variables and coordinates. A slash would mean a subgroup, so it becomes an underscore."""
+    variables = {}
+    for name, value in values.items():
+        own = dims.get(name) or [f"{name}_dim_{n}" for n in range(value.ndim - len(leading))]
+        axes = [dim.replace("/", "_") for dim in (*leading, *own)]
+        variables[name.replace("/", "_")] = axes, value
+    sizes = {d: n for axes, x in variables.values() for d, n in zip(axes, x.shape, strict=True)}
+    return variables, {dim: np.arange(size) for dim, size in sizes.items()}

@@ -1,0 +1,124 @@
+"""What the subcommands do. Each takes its options by name, and returns the exit status."""
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from dpyseg.analysis.comparison import check_request, compare
+from dpyseg.api.discover.run import SUPERPIXEL_COUNT, discover
+from dpyseg.api.files.finding import find_images
+from dpyseg.api.files.hashes import digest_of
+from dpyseg.api.files.results import Outcome, Results
+from dpyseg.api.files.writing import say
+from dpyseg.api.loading import load
+from dpyseg.api.segmentation import segment
+from dpyseg.api.segmentation_fit import Collection, SegmentationFit
+from dpyseg.api.workers import default_jobs
+from dpyseg.guides import ThesisGuide
+from dpyseg.inference.options import Options
+from dpyseg.inference.record import FitWarning
+from dpyseg.models import DPY, HPY, MultiImageDPY, SquaredExponential
+from dpyseg.preprocessing import NormalizedCuts, Watershed, preprocess
+from dpyseg.preprocessing.checks import check_device, check_seed
+from dpyseg.preprocessing.images.reading import Pixels
+
+SUPERPIXELS = {"watershed": Watershed, "ncut": NormalizedCuts}
+
+
+def segment_files(
+    inputs: Sequence[Path],
+    out: Path,
+    uncertainty: bool,
+    jobs: int | None,
+    device: str,
+    **settings: Any,
+) -> int:
+    DPY(detail=settings["detail"])
+    check_seed(settings["seed"])
+    work = partial(_segment, uncertainty, settings, check_device(device))
+    results = Results(out, "segments", work, settings | {"uncertainty": uncertainty})
+    return results.run(inputs, "Segmented", jobs if device == "cpu" else jobs or 1)
+
+
+def _segment(uncertainty: bool, settings: dict[str, Any], device: Any, pixels: Pixels) -> Outcome:
+    options = settings | {"superpixels": SUPERPIXELS[settings["superpixels"]]()}
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        result = segment(pixels, device=device, **options)
+    fit, maps = result.fit, {}
+    if uncertainty:
+        maps = {"boundaries": result.boundary_probability, "uncertainty": result.uncertainty}
+    found = {"segments": result.count, "elbo": round(fit.elbo, 1), "converged": fit.converged}
+    return Outcome(fit, result.assignments, found | settings, maps)
+
+
+def label_files(model: Path, inputs: Sequence[Path], out: Path, jobs: int | None) -> int:
+    saved = load(model)
+    collection = saved.collection if isinstance(saved, SegmentationFit) else saved
+    if not isinstance(collection, Collection):
+        raise ValueError(f"{model} holds no categories: make one with dpyseg discover")
+    results = Results(
+        out, "categories", partial(_label, collection, str(model)), {"model": digest_of(model)}
+    )
+    return results.run(inputs, "Labelled", jobs)
+
+
+def _label(collection: Collection, model: str, pixels: Pixels) -> Outcome:
+    fit = collection.fit(pixels)
+    categories = fit.class_probs()[0].argmax(1)
+    entries = {"model": model, "categories": np.unique(categories).tolist()}
+    return Outcome(replace(fit, notes=[]), categories, entries)
+
+
+def discover_files(inputs: Sequence[Path], out: Path, jobs: int | None, **options: Any) -> int:
+    images = find_images(inputs, out)
+    options["superpixels"] = SUPERPIXELS[options["superpixels"]](SUPERPIXEL_COUNT)
+    options["jobs"] = default_jobs(len(images)) if jobs is None else jobs
+    with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
+        result = discover(images, out=out, progress=True, **options)
+    for warning in caught:
+        say(str(warning.message))
+    print(
+        f"Found {len(result.shares)} categories in {len(result.items)} of {len(images)} images: "
+        f"open {out / 'report.html'}"
+    )
+    return 1 if result.errors else 0
+
+
+def compare_files(
+    inputs: Sequence[Path],
+    models: Sequence[str],
+    detail: float,
+    superpixels: str,
+    pretrained: bool | str,
+    seed: int,
+    seeds: int,
+    held_out: str | None,
+    as_json: bool,
+    device: str,
+) -> int:
+    variants: dict[str, Any] = {
+        "dpy": (DPY(detail=detail), None),
+        "hpy": (HPY(detail=detail), None),
+        "multi-image-dpy": (MultiImageDPY(detail=detail), None),
+        "distance-dpy": (DPY(detail=detail, kernel=SquaredExponential()), None),
+        "thesis-guide": (DPY(detail=detail, kernel=SquaredExponential()), ThesisGuide),
+    }
+    check_seed(seed)
+    paths, method = find_images(inputs).values(), SUPERPIXELS[superpixels]()
+    data = preprocess(paths, superpixels=method, pretrained=pretrained, seed=seed)
+    data = data.to(check_device(device))
+    check_request(data, seeds, held_out)
+    fits = {
+        name: SegmentationFit.solve(variants[name][0], data, Options(variants[name][1], seed=seed))
+        for name in tqdm(models, unit="model")
+    }
+    table = compare(fits, seeds=seeds, held_out=held_out)
+    print(json.dumps(table.records(), indent=2) if as_json else table)
+    return 0

@@ -1,0 +1,140 @@
+"""The `dpyseg` command. Work is imported only once it is asked for, so that `--help` is quick."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+COMPARED = ("dpy", "hpy", "multi-image-dpy", "distance-dpy", "thesis-guide")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    try:
+        if command == "evaluate":
+            return _evaluate(**options)
+        module = import_module(".features" if command == "features" else ".commands", __package__)
+        return getattr(module, f"{options.pop('action', command)}_files")(**options)
+    except ValueError as error:
+        print(f"dpyseg: {error}", file=sys.stderr)
+    except OSError as error:
+        cause = f"{error.filename or 'cannot write'}: {error.strerror or error}"
+        print(f"dpyseg: {cause}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("dpyseg", description="Segment natural scenes without labels.")
+    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+
+    segment = command("segment", "segment photographs")
+    _add_images(segment, out="labels/, overlays/ and summary.json")
+    _add_preprocessing(segment)
+    _add_detail(segment)
+    _add_jobs(segment)
+    _add_device(segment)
+    add = segment.add_argument
+    add("--uncertainty", action="store_true", help="also write boundaries/ and uncertainty/")
+
+    discover = command("discover", "find the categories that photographs share")
+    _add_images(discover, out="labels/, report.html, summary.json, model.npz and cache/")
+    _add_preprocessing(discover)
+    add = discover.add_argument
+    add("--model", choices=("dpy", "hpy"), default="dpy", help="default %(default)s")
+    add("--breadth", type=float, help="from 0.02 (many categories) to 0.5 (few); default 0.2")
+    _add_jobs(discover)
+    cluster = "a Dask scheduler whose workers see the same files"
+    add("--scheduler", dest="client", metavar="ADDRESS", help=cluster)
+
+    label = command("label", "label new photographs with discovered categories")
+    label.add_argument("model", type=Path, help="the model.npz that discover wrote")
+    _add_images(label, out="labels/, overlays/ and summary.json")
+    _add_jobs(label)
+
+    compare = command("compare", "fit several models to the same photographs and rank them")
+    _add_images(compare)
+    _add_preprocessing(compare)
+    _add_detail(compare)
+    _add_device(compare)
+    add = compare.add_argument
+    known = f"of {', '.join(COMPARED)}; default all"
+    add("--models", nargs="+", choices=COMPARED, default=COMPARED, metavar="NAME", help=known)
+    add("--seeds", type=int, default=3, help="fits of each model; default %(default)s")
+    add("--held-out", metavar="HISTOGRAM", help="rank by predicting this, such as texture")
+    add("--json", action="store_true", dest="as_json", help="print JSON in place of a table")
+
+    _add_features(command("features", "describe photographs by layers of topics"))
+
+    add = command("evaluate", "score label images against human segmentations").add_argument
+    add("predictions", type=Path, help="a label PNG, or a folder of them")
+    add("truth", type=Path, help="a BSDS .mat file or label PNG, or a folder of them")
+    return parser
+
+
+def _add_features(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, dest="action", metavar="ACTION")
+    fit = actions.add_parser("fit", help="learn topics from photographs")
+    _add_images(fit)
+    add = fit.add_argument
+    add("--out", type=Path, required=True, metavar="MODEL", help="the file to write")
+    layers = "for each layer, from the bottom up; default 128 128"
+    add("--topics", type=int, nargs="+", default=(128, 128), metavar="COUNT", help=layers)
+    add("--method", choices=("svi", "gibbs", "feed-forward"), default="svi", help="default svi")
+    add("--steps", type=int, help="default 60, or 20 Gibbs sweeps")
+    add("--seed", type=int, default=0, help="the same seed gives the same result; default 0")
+    _add_device(fit)
+
+    extract = actions.add_parser("extract", help="write a row of features for each photograph")
+    add = extract.add_argument
+    add("model", type=Path, help="the file that features fit wrote")
+    _add_images(extract)
+    add("--out", type=Path, required=True, metavar="FILE.npz", help="gets features and paths")
+    add("--step", type=int, default=1, help="2 is four times as fast, and less accurate; default 1")
+    _add_device(extract)
+
+
+def _add_jobs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--jobs", type=int, help="local processes; default one a core, up to 8")
+
+
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="such as cuda; default %(default)s")
+
+
+def _add_images(parser: argparse.ArgumentParser, out: str | None = None) -> None:
+    parser.add_argument("inputs", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
+    if out:
+        parser.add_argument("--out", type=Path, required=True, metavar="DIR", help=f"gets {out}")
+
+
+def _add_preprocessing(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    methods = "ncut is the thesis's method, with no trained weights; default %(default)s"
+    add("--superpixels", choices=("watershed", "ncut"), default="watershed", help=methods)
+    add("--pretrained", action="store_true", help="use facebook/dinov2-small: slower, and better")
+    other = "add the visual words of another vision transformer"
+    add("--pretrained-model", metavar="NAME_OR_FOLDER", dest="pretrained", help=other)
+    add("--seed", type=int, default=0, help="the same seed gives the same result; default 0")
+
+
+def _add_detail(parser: argparse.ArgumentParser) -> None:
+    scale = "from about 0.2 (coarse) to 3 (fine); default %(default)s"
+    parser.add_argument("--detail", type=float, default=0.7, help=scale)
+
+
+def _evaluate(predictions: Path, truth: Path) -> int:
+    from dpyseg.analysis.evaluation import score_files
+    from dpyseg.analysis.metrics import pool
+
+    scores = score_files(predictions, truth)
+    pooled = {name: round(value, 4) for name, value in pool(scores.values())._asdict().items()}
+    print(json.dumps({"images": len(scores), **pooled}))
+    return 0

@@ -1,0 +1,1 @@
+"""Discovering the categories that a collection of images shares."""

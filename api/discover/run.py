@@ -1,0 +1,167 @@
+"""`discover`: the categories that a collection of images shares."""
+
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from dpyseg.api.discover import tasks
+from dpyseg.api.discover.result import Discovery
+from dpyseg.api.discover.stages import Stages
+from dpyseg.api.files.finding import find_images
+from dpyseg.api.files.hashes import cache_key
+from dpyseg.api.files.writing import check_results, remove_partial_files, write_json
+from dpyseg.api.segmentation_fit import Collection
+from dpyseg.api.workers import workers
+from dpyseg.inference.minibatch.global_step import Schedule
+from dpyseg.inference.record import FitWarning
+from dpyseg.models import HPY, Appearance, MultiImageDPY
+from dpyseg.models.hierarchical import HierarchicalModel
+from dpyseg.preprocessing import Colour, Embedding, Feature, Pattern, Superpixels, Watershed
+from dpyseg.preprocessing.checks import check_count, check_positive, check_seed
+from dpyseg.preprocessing.images.reading import ImageSource
+from dpyseg.preprocessing.pretrained import pretrained_features
+from dpyseg.preprocessing.vocabulary import check_methods
+
+APPEARANCE = Appearance(concentration=0.3, adaptation=0.9, data_share=0.2)
+MODELS = {
+    "dpy": MultiImageDPY(appearance=APPEARANCE, truncation=16, detail=1.5),
+    "hpy": HPY(appearance=APPEARANCE, truncation=16, detail=1.5),
+}
+SUPERPIXEL_COUNT = 500
+WORDS = (8, 16, 32)
+FEATURES = (Colour(WORDS), Pattern(WORDS), Embedding(WORDS))
+
+Images = ImageSource | Iterable[ImageSource] | Mapping[str, ImageSource]
+
+
+def discover(
+    images: Images,
+    *,
+    model: str | HierarchicalModel = "dpy",
+    breadth: float | None = None,
+    superpixels: Superpixels = Watershed(SUPERPIXEL_COUNT),
+    features: Sequence[Feature] | None = None,
+    pretrained: bool | str = False,
+    out: str | os.PathLike | None = None,
+    batch_size: int = 32,
+    batches: int = 16,
+    client: Any = None,
+    jobs: int = 1,
+    progress: bool = False,
+    seed: int = 0,
+) -> Discovery:
+    """Find the categories that recur in a collection of images. Their number is inferred.
+
+    Parameters
+    ----------
+    images
+        Files, folders, arrays or PIL images, or a mapping from names to images.
+    model
+        ``"dpy"``, ``"hpy"``, or a declaration of `MultiImageDPY` or `HPY`.
+    breadth
+        From about 0.02, for many narrow categories, to 0.5, for a few broad ones. It is the
+        `data_share` of the model's `Appearance`, which is 0.2 for the two named models.
+    superpixels, features, pretrained
+        As for `preprocess`. The default features are colour, pattern and embedding, or with
+        `pretrained` its words alone.
+    out
+        A folder for label images, the report, the saved model, and the cache from which a run
+        that was killed resumes. Without it, a temporary folder holds the cache.
+    batch_size, batches
+        The images in a minibatch, and the number of global steps. Every image is labelled,
+        whether or not a minibatch held it.
+    client
+        A Dask `Client`, or its scheduler's address. Its workers must see the same files.
+    jobs
+        Without a client, the number of local processes. A script that asks for more than one
+        needs, except on Linux, the usual ``if __name__ == "__main__":``.
+    progress
+        Whether to show progress bars.
+    seed
+        The same seed gives the same result, wherever the work runs.
+
+    Warns
+    -----
+    FitWarning
+        For each image that cannot be read, and if every category is in use.
+    """
+    if isinstance(model, str) and model not in MODELS:
+        raise ValueError(f"model must be one of {list(MODELS)} or a declaration, not {model!r}")
+    declared = MODELS[model] if isinstance(model, str) else model
+    if not isinstance(declared, HierarchicalModel):
+        raise ValueError(f"model must be HPY(...) or MultiImageDPY(...), not {model!r}")
+    if breadth is not None:
+        check_positive("breadth", breadth)
+        declared = replace(declared, appearance=replace(declared.appearance, data_share=breadth))
+    check_seed(seed)
+    check_methods(superpixels, features)
+    for name, value in {"batch_size": batch_size, "batches": batches, "jobs": jobs}.items():
+        check_count(name, value, 10**6)
+    folder = None if out is None else Path(out).absolute()
+    named, started = _named(images, folder), time.time()
+    if folder:
+        check_results(folder, named, "categories")
+    if features is None and pretrained:
+        features = ()  # beside pretrained words, the others only blur the categories
+    elif features is None:
+        features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
+    features = (*features, *pretrained_features(pretrained))
+    with ExitStack() as cleanup, workers(client, min(jobs, len(named))) as mapper:
+        cache = Path(folder / "cache" if folder else cleanup.enter_context(TemporaryDirectory()))
+        cache.mkdir(parents=True, exist_ok=True)
+        stages = Stages(mapper, cache, seed, progress)
+        items = stages.each("", tasks.identify, list(named.items()))
+        scenes = stages.scenes(items, superpixels, features)
+        items = stages.each("Preprocessing", partial(tasks.prepare, scenes), items)
+        schedule = Schedule(len(items), batch_size, batches, seed)
+        state = stages.train(items, scenes, declared, schedule)
+        collection = Collection(declared, scenes.vocabulary, state.shared, seed)
+        run = cache_key(scenes.folder.name, collection, state.shared.words.tolist(), fitted=True)
+        label = partial(tasks.label, scenes, collection, folder and folder / "labels", run)
+        labelled = stages.each("Labels", label, items)
+        items = [item for item in items if item.name not in stages.errors]
+        result = Discovery(collection, items, labelled, stages.errors, state.history, scenes)
+        weakref.finalize(result, cleanup.pop_all().close)  # `labels` reads the cache
+    if folder:
+        remove_partial_files(folder, before=started)
+        for name in result.errors:  # the labels of what the file used to hold
+            if isinstance(source := named[name], Path) and source.exists():
+                (folder / "labels" / f"{name}.png").unlink(missing_ok=True)
+        result.write_report(folder / "report.html")
+        write_json(folder / "summary.json", result.summary())
+        result.save(folder / "model.npz")
+    for message in result.errors.values():
+        warnings.warn(message, FitWarning, stacklevel=2)
+    if len(result.shares) == declared.category_truncation > 1:
+        warnings.warn("ran out of categories: raise category_truncation", FitWarning, stacklevel=2)
+    return result
+
+
+def _named(images: Images, out: Path | None) -> dict[str, ImageSource]:
+    """The images by name. Paths become absolute, because workers have their own directories."""
+    named: dict[str, Any]
+    if isinstance(images, Mapping):
+        named = dict(images)
+        for name in named:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise ValueError(f"the name {name!r} would lead out of the output folder")
+    else:
+        sources: list[Any] = [images] if isinstance(images, ImageSource) else list(images)
+        if all(isinstance(source, str | os.PathLike) for source in sources):
+            named = find_images([Path(source) for source in sources], out)
+        else:
+            named = {str(number): source for number, source in enumerate(sources)}
+    if not named:
+        raise ValueError("discover needs at least one image")
+    return {
+        name: Path(s).absolute() if isinstance(s, str | os.PathLike) else s
+        for name, s in named.items()
+    }

@@ -1,0 +1,1 @@
+"""Image features from recursive LDA."""

@@ -1,0 +1,1 @@
+"""Finding inputs, and writing and reading what dpyseg stores."""

@@ -1,0 +1,76 @@
+"""Declarations as JSON. Only dpyseg's own classes are ever rebuilt from a file."""
+
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from dpyseg import models, preprocessing
+from dpyseg.api.files.archive import Arrays, FormatError, nested, under
+from dpyseg.preprocessing import Feature, Superpixels, Vocabulary
+
+_CLASSES = {
+    name: getattr(module, name)
+    for module in (models, preprocessing)
+    for name in module.__all__
+    if is_dataclass(getattr(module, name))
+}
+
+
+class _UserDefined(Exception):
+    pass
+
+
+def to_json(value: Any) -> Any:
+    """A declaration as plain values, or None if any part of it is a user's own."""
+    try:
+        return _encode(value)
+    except _UserDefined:
+        return None
+
+
+def _encode(value: Any) -> Any:
+    if _CLASSES.get(type(value).__name__) is type(value):
+        settings = {f.name: _encode(getattr(value, f.name)) for f in fields(value) if f.init}
+        return {"class": type(value).__name__, **settings}
+    if isinstance(value, tuple | list):
+        return [_encode(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, str | int | float | None):
+        return value
+    raise _UserDefined
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        settings = {name: from_json(item) for name, item in value.items() if name != "class"}
+        return _CLASSES[value["class"]](**settings)
+    return tuple(map(from_json, value)) if isinstance(value, list) else value
+
+
+def given_or_saved(argument: str, given: Any, saved: Any) -> Any:
+    if given is None and saved is None:
+        raise FormatError(f"this was saved with your own {argument}: pass {argument}=... to load")
+    return from_json(saved) if given is None else given
+
+
+def vocabulary_parts(vocabulary: Vocabulary) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its entries in a header, and its arrays."""
+    header = {name: to_json(getattr(vocabulary, name)) for name in ("superpixels", "features")}
+    return header, nested("vocabulary", vocabulary.centres)
+
+
+def vocabulary_from(
+    header: dict[str, Any],
+    arrays: Arrays,
+    superpixels: Superpixels | None,
+    features: Sequence[Feature] | None,
+) -> Vocabulary:
+    centres = under("vocabulary", arrays)
+    features = tuple(given_or_saved("features", features, header["features"]))
+    if {f.name: sum(f.sizes) for f in features} != {name: len(c) for name, c in centres.items()}:
+        raise FormatError(f"the features {features!r} are not those saved: {list(centres)}")
+    method = given_or_saved("superpixels", superpixels, header["superpixels"])
+    return Vocabulary(method, features, centres)

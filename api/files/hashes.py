@@ -1,0 +1,40 @@
+"""Hashes that identify an image, and everything that a stored result depends on."""
+
+import hashlib
+import os
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+from dpyseg.api.files.archive import VERSION
+from dpyseg.preprocessing.images.decoding import ImageError
+from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
+
+
+def digest_of(image: ImageSource) -> str:
+    """Identifies an image by its content."""
+    if not isinstance(image, str | os.PathLike):
+        pixels = read_pixels(image)
+        mask = b"" if pixels.mask is None else pixels.mask.tobytes()
+        content = repr(pixels.rgb.shape).encode() + pixels.rgb.tobytes() + mask
+        return hashlib.sha256(content).hexdigest()
+    try:
+        with Path(image).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise ImageError(f"{image}: {error.strerror}") from error
+
+
+@cache
+def _software(packages: tuple[str, ...]) -> str:
+    """A hash of the code and weights in some of dpyseg's subpackages."""
+    folders = [Path(import_module(f"dpyseg.{name}").__path__[0]) for name in packages]
+    files = [f for each in folders for f in sorted(each.rglob("*")) if f.suffix in (".py", ".npz")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def cache_key(*parts: object, fitted: bool = False) -> str:
+    """A hash of some settings and the preprocessing's code or, for a `fitted` result, all of it."""
+    rest = ("models", "guides", "inference", "api") if fitted else ()
+    software = _software(("preprocessing", *rest))
+    return hashlib.sha256(repr((VERSION, software, parts)).encode()).hexdigest()[:32]

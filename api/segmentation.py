@@ -1,0 +1,178 @@
+"""`segment`, and the object that it returns."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from dpyseg.analysis.metrics import agreement
+from dpyseg.analysis.pictures import borders
+from dpyseg.api.fitting import fit
+from dpyseg.api.segmentation_fit import SegmentationFit
+from dpyseg.api.workers import serial_blas, single_threaded
+from dpyseg.inference.calibrated_draws import (
+    SMALLEST_SEGMENT,
+    CalibratedDraws,
+    disputed_share,
+    mean_descriptors,
+)
+from dpyseg.models import DPY, Model
+from dpyseg.preprocessing import NO_SEGMENT, Scene, Superpixels, Watershed, preprocess
+from dpyseg.preprocessing.checks import check_count, check_seed
+from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
+from dpyseg.preprocessing.superpixels.merging import connected_segments
+
+DRAWS = 128  # behind each calibrated summary
+DISTINCT = 0.1  # bits of variation of information between two alternatives
+
+
+def segments_of(scene: Scene, regions: np.ndarray) -> np.ndarray:
+    """(N,): regions cut into connected segments, with the tiny ones absorbed."""
+    return connected_segments(scene.graph, regions, SMALLEST_SEGMENT).astype(np.int32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Segmentation:
+    """The segments of one image, and the fit behind them."""
+
+    fit: SegmentationFit  #: a fit of one image
+    rgb: np.ndarray | None = None  #: the input's pixels, whose edges enlarged borders follow
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """(H, W) at the input's size: connected segments, numbered from 0, the largest first.
+
+        Masked and fully transparent pixels have `NO_SEGMENT`, which is -1.
+        """
+        return self.fit.data[0].paint(self.assignments, self.rgb)
+
+    @cached_property
+    def assignments(self) -> np.ndarray:
+        """(N,): the segment of each superpixel."""
+        return segments_of(self.fit.data[0], self.fit.assignments[0])
+
+    @property
+    def count(self) -> int:
+        """The number of segments."""
+        return int(self.assignments.max()) + 1
+
+    def sample(self, count: int, seed: int = 0) -> np.ndarray:
+        """(count, H, W): plausible segmentations, calibrated to vary as people's do."""
+        check_count("count", count, 10**5)
+        check_seed(seed)
+        draws = self._ensemble.draws(count, seed)
+        return np.stack([self.fit.data[0].paint(draw, self.rgb) for draw in draws])
+
+    @cached_property
+    def boundary_probability(self) -> np.ndarray:
+        """(H, W): on the borders between superpixels, the calibrated chance of a boundary."""
+        scene = self.fit.data[0]
+        times = sum(borders(scene.graph.spread(draw)).astype(np.float32) for draw in self._draws)
+        return scene.place(np.asarray(times) / len(self._draws), 0)
+
+    @cached_property
+    def uncertainty(self) -> np.ndarray:
+        """(H, W), from 0 to 1: the calibrated chance that `labels` is wrong about whether this
+        pixel shares a segment with a random other."""
+        scene, own = self.fit.data[0], self.assignments
+        disputes = [disputed_share(own, draw, scene.graph.areas) for draw in self._draws]
+        return scene.paint(np.mean(disputes, 0).astype(np.float32))
+
+    def same_segment(self, first: ArrayLike, second: ArrayLike) -> np.ndarray:
+        """The calibrated chance that two pixels, or (..., 2) arrays of them, share a segment."""
+        index, sides = self._superpixels, []
+        for pixels in np.broadcast_arrays(first, second):
+            if (
+                pixels.shape[-1:] != (2,)
+                or pixels.dtype.kind not in "iu"
+                or not ((pixels >= 0) & (pixels < index.shape)).all()
+            ):
+                raise ValueError(f"a pixel is a whole (row, column) within {index.shape}")
+            sides.append(index[pixels[..., 0], pixels[..., 1]])
+        joined = np.add.reduce(
+            [draw[sides[0]] == draw[sides[1]] for draw in self._draws], dtype=int
+        )
+        return joined * (np.minimum(*sides) >= 0) / len(self._draws)
+
+    @cached_property
+    def count_distribution(self) -> dict[int, float]:
+        """For each number of segments, its share of the calibrated draws."""
+        counts, times = np.unique(self._draws.max(1) + 1, return_counts=True)
+        return dict(zip(counts.tolist(), (times / times.sum()).tolist(), strict=True))
+
+    @cached_property
+    def alternatives(self) -> list["Segmentation"]:
+        """This segmentation, then the other distinct modes that the starts found, by their ELBO."""
+        areas, distinct = self.fit.data[0].graph.areas, [self]
+        for restart in sorted(self.fit.restarts[1:], key=lambda each: -each.elbo):
+            other = Segmentation(restart, self.rgb)
+            pixels = other.assignments.repeat(areas)
+            if all(agreement(pixels, s.assignments.repeat(areas)).vi > DISTINCT for s in distinct):
+                distinct.append(other)
+        return distinct
+
+    @cached_property
+    def _superpixels(self) -> np.ndarray:
+        return self.fit.data[0].place(self.fit.data[0].graph.index, NO_SEGMENT)
+
+    @cached_property
+    def _ensemble(self) -> CalibratedDraws:
+        fits, data = self.fit.restarts, self.fit.data
+        modes = [Segmentation(fit).assignments for fit in fits]
+        return CalibratedDraws(data[0], mean_descriptors(data), modes, [fit.elbo for fit in fits])
+
+    @cached_property
+    def _draws(self) -> np.ndarray:
+        return self._ensemble.draws(DRAWS, seed=0)
+
+    def __repr__(self) -> str:
+        return f"Segmentation({self.count} segments, {self.fit!r})"
+
+
+def segment(
+    image: ImageSource,
+    *,
+    mask: np.ndarray | None = None,
+    detail: float | None = None,
+    model: Model = DPY(),
+    superpixels: Superpixels = Watershed(),
+    pretrained: bool | str = False,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+) -> Segmentation:
+    """Segment one image. The number of segments is inferred.
+
+    Parameters
+    ----------
+    image
+        A path, an array, a PIL image, or a tensor with its channels first. It is not modified.
+    mask
+        (H, W). Pixels where it is False, like fully transparent ones, get `NO_SEGMENT` and affect
+        nothing.
+    detail
+        From about 0.2 (coarse) to 3 (fine). The default is the model's, which is 0.7 for ``DPY()``.
+    model, superpixels
+        The declaration to fit, and the method that makes its superpixels.
+    pretrained
+        True lets DINOv2-small guide the contour network, and adds its words. The name or folder of
+        another vision transformer adds that one's words.
+    device
+        Where to fit.
+    seed
+        The same seed gives the same labels.
+
+    Raises
+    ------
+    ImageError
+        If the image cannot be read.
+    """
+    check_seed(seed)
+    if detail is not None:
+        model = replace(model, detail=detail)
+    pixels = read_pixels(image, mask)
+    with serial_blas():
+        data = preprocess(pixels, superpixels=superpixels, pretrained=pretrained, seed=seed)
+    with single_threaded():  # one image's matrices are too small to gain from threads
+        return Segmentation(fit(model, data, device=device, seed=seed), pixels.rgb)

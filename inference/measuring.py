@@ -1,0 +1,102 @@
+"""Measuring where a run has ended: its ELBO, and its beliefs about the labels."""
+
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.infer import Trace_ELBO, TraceEnum_ELBO
+from torch import Tensor
+from torch.nn import functional as F
+
+from dpyseg.guides import DPYGuide, Guide
+from dpyseg.inference.bounds.elbo import FastELBO, fallback_reasons
+from dpyseg.inference.draws import draw, plate_depth
+from dpyseg.inference.run import Run
+from dpyseg.models.base import prefixed
+from dpyseg.models.tracing.reading import structure_of
+from dpyseg.models.tracing.structure import Structure
+from dpyseg.preprocessing.data import Data
+
+FAST_REPEATS = 4
+STOCK_REPEATS = 100
+
+
+class _SinglePrecision(TraceEnum_ELBO):
+    """Pyro cannot weigh a user's float64 site by the float32 probabilities of enumerated labels."""
+
+    def _get_trace(self, *arguments: Any) -> Any:
+        traces = super()._get_trace(*arguments)
+        for trace in traces:
+            for packed in (site["packed"] for site in trace.nodes.values() if "packed" in site):
+                if packed["log_prob"].dtype != torch.float32:
+                    dims = packed["log_prob"]._pyro_dims
+                    packed["log_prob"] = packed["log_prob"].float()
+                    packed["log_prob"]._pyro_dims = dims
+        return traces
+
+
+def stock_elbo(structure: Structure) -> Trace_ELBO | TraceEnum_ELBO:
+    if structure.couplings:
+        return Trace_ELBO(max_plate_nesting=plate_depth(structure))
+    kind = _SinglePrecision if structure.images else TraceEnum_ELBO
+    return kind(max_plate_nesting=plate_depth(structure), strict_enumeration_warning=False)
+
+
+@torch.no_grad()
+def beliefs(run: Run) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """A run's responsibilities and category probabilities, from one pass of the fast ELBO."""
+    with run.scope():
+        structure = structure_of(run.model, run.data)
+        evaluation = FastELBO(approximate=True).evaluate(structure, run.guide)
+        return _arrays(evaluation.responsibilities), _category_probs(run, structure)
+
+
+@torch.no_grad()
+def measure(run: Run) -> dict[str, Any]:
+    """Estimates of the ELBO, and the `Fit` fields that go with them.
+
+    The draws are fresh, so the luck that made this run the winner does not count.
+    """
+    with run.scope():
+        structure, guide, terms = structure_of(run.model, run.data), run.guide, {}
+        if fallback_reasons(structure, guide):
+            loss = stock_elbo(structure)
+            elbos = [-loss.loss(run.model, guide, run.data) for _ in range(STOCK_REPEATS)]
+            responsibilities = _label_frequencies(run, structure)
+        else:  # only `DPYGuide` has a bound that is not exact
+            repeats = FAST_REPEATS if isinstance(guide, DPYGuide) else 1
+            found = [FastELBO().evaluate(structure, guide) for _ in range(repeats)]
+            elbos = [evaluation.elbo.item() for evaluation in found]
+            terms = {name: fmean(float(e.terms[name]) for e in found) for name in found[0].terms}
+            by_image = zip(*(evaluation.responsibilities for evaluation in found), strict=True)
+            responsibilities = [torch.stack(probs).mean(0) for probs in by_image]
+        measured = {"elbos": elbos, "terms": terms, "responsibilities": _arrays(responsibilities)}
+        return measured | {"category_probs": _category_probs(run, structure)}
+
+
+def _arrays(tensors: Iterable[Tensor]) -> list[np.ndarray]:
+    return [tensor.cpu().numpy() for tensor in tensors]
+
+
+def _category_probs(run: Run, structure: Structure) -> list[np.ndarray]:
+    sites = [image.categories for image in structure.images if isinstance(run.guide, Guide)]
+    return _arrays(run.guide.category_log_probs(site).exp() for site in sites if site)
+
+
+def _label_frequencies(run: Run, structure: Structure) -> list[Tensor]:
+    """From draws. A foreign model has labels if it calls them what the collection's models do."""
+    if not isinstance(run.data, Data):
+        return []
+    names = [image.labels.name for image in structure.images]
+    names = names or [prefix + "labels" for prefix, _ in prefixed(run.data)]
+    if not all(
+        name in structure.sites and structure.sites[name].prior.has_enumerate_support
+        for name in names
+    ):
+        return []
+    sizes = [len(structure.sites[name].prior.enumerate_support(expand=False)) for name in names]
+    draws = [draw(run.model, run.guide, run.data, structure) for _ in range(32)]
+    labels = [torch.stack([values[name].flatten().long() for values in draws]) for name in names]
+    return [F.one_hot(own, size).float().mean(0) for own, size in zip(labels, sizes, strict=True)]

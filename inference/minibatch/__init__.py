@@ -1,0 +1,1 @@
+"""Stochastic inference over a collection that is too large to fit at once."""

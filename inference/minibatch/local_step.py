@@ -1,0 +1,99 @@
+"""One image's SVI steps under fixed shared factors, and the statistics that they yield."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dpyseg.guides.base import prior_concentration
+from dpyseg.inference.bounds.categories import SharedFactors
+from dpyseg.inference.bounds.elbo import FastELBO
+from dpyseg.inference.bounds.natural_gradient import NaturalGradient
+from dpyseg.inference.measuring import beliefs
+from dpyseg.inference.pairing import pair
+from dpyseg.inference.run import Run
+from dpyseg.inference.search.grouping import Evidence
+from dpyseg.inference.search.initial_params import region_params
+from dpyseg.inference.search.starts import find_labellings
+from dpyseg.models.hierarchical import HierarchicalModel
+from dpyseg.models.isolation import isolated, seeded
+from dpyseg.models.tracing.reading import structure_of
+from dpyseg.models.tracing.structure import ImageStructure, Program, Structure
+from dpyseg.preprocessing.data import Data
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.superpixels.merging import by_area
+
+STEPS = 60
+TOLERANCE = 4e-3
+
+
+class ImageStatistics(NamedTuple):
+    """What one image tells the shared factors."""
+
+    elbo: float  #: the image's own terms
+    regions: Tensor  #: (T, V) weighted counts of each region, the histograms side by side
+
+
+def check_shareable(model: Program, data: Data) -> Structure:
+    """The model's structure, if its images can be fitted apart from one another."""
+    if not isinstance(model, HierarchicalModel):
+        raise ValueError(f"a collection needs HPY(...) or MultiImageDPY(...), not {model!r}")
+    with isolated():
+        structure = structure_of(model, data)
+    for reason in structure.fallback_reasons + ["it has Learned settings"] * structure.learned:
+        raise ValueError(f"this model cannot be fitted image by image, as {reason}: use dpyseg.fit")
+    return structure
+
+
+def shared_prior(model: HierarchicalModel, structure: Structure, totals: Tensor) -> SharedFactors:
+    """The priors of the shared factors, given the (V,) weighted counts of the whole collection."""
+    prior = SharedFactors.of(structure, prior_concentration)
+    words = torch.cat([model.appearance.prior(x).concentration for x in totals.split(prior.sizes)])
+    return replace(prior, words=words.double().expand_as(prior.words))
+
+
+def first_regions(model: HierarchicalModel, data: Data, seed: int) -> Tensor:
+    """(M, V): the weighted counts of an image's regions, before there are any categories."""
+    image = check_shareable(model, data).images[0]
+    return _pooled(image, _first_labels(image, data[0].graph, seed))
+
+
+def fit_locally(model: HierarchicalModel, shared: SharedFactors, data: Data, seed: int) -> Run:
+    """Run SVI on the factors of the one image in `data`."""
+    structure, graph = check_shareable(model, data), data[0].graph
+    image = structure.images[0]
+    if image.basis and graph.contours.any():
+        labels = _first_labels(image, graph, seed)
+    else:  # with no contours to follow, each likely category starts as a region
+        likeliest = shared.scores(image.evidence).argmax(1).numpy()
+        labels = by_area(likeliest, graph.areas).clip(max=image.size - 1)
+    regions = F.pad(_pooled(image, labels), (0, 0, 0, image.size - 1 - labels.max()))
+    params = region_params(image, labels) | shared.params(structure, [regions])
+    guide = pair(model, None, data)[1].starting_at(params)
+    optim = NaturalGradient()
+    run = Run(model, guide, data, optim, FastELBO(optim, local=True), TOLERANCE)
+    with seeded(seed):
+        run.advance(STEPS)
+    return run
+
+
+def local_statistics(
+    model: HierarchicalModel, shared: SharedFactors, data: Data, seed: int
+) -> ImageStatistics:
+    run = fit_locally(model, shared, data, seed)
+    with seeded(seed):
+        responsibilities = beliefs(run)[0][0]
+    counts = Evidence.of(structure_of(model, data).images[0]).counts
+    return ImageStatistics(run.level, torch.from_numpy(responsibilities.T @ counts).float())
+
+
+def _first_labels(image: ImageStructure, graph: Graph, seed: int) -> np.ndarray:
+    choices = find_labellings(image, graph, "auto", np.random.default_rng(seed))
+    return choices[0] if graph.contours.any() and image.basis else choices[-1]
+
+
+def _pooled(image: ImageStructure, labels: np.ndarray) -> Tensor:
+    return torch.from_numpy(Evidence.of(image).pooled(labels).counts).float()

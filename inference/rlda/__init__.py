@@ -1,0 +1,1 @@
+"""Inference for recursive LDA: its ELBO, SVI on minibatches, and Gibbs sampling."""

@@ -1,0 +1,159 @@
+"""Labellings from which fits begin."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dpyseg.inference.search.grouping import Evidence
+from dpyseg.models.tracing.structure import ImageStructure, Structure
+from dpyseg.preprocessing.data import Data
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.superpixels.merging import by_area, connected_segments, merge_by_contour
+
+CONTOUR_THRESHOLDS = (0.23, 0.29, 0.36)
+USUAL_DETAIL = 0.7  # the detail that those thresholds suit
+SMALLEST_REGION = 0.003  # as a share of the image
+MOST_CLUSTERS = 24
+LAYER_COST = 15.0  # roughly the nats that the layer of a small region costs
+STRATEGIES = ("auto", "contours", "appearance", "kmeans")
+
+
+@dataclass(frozen=True, eq=False)
+class Labelling:
+    """The region of each superpixel of each image and, in a hierarchy, each region's category."""
+
+    labels: list[np.ndarray]
+    categories: list[np.ndarray] | None = None
+
+    @classmethod
+    def likeliest(cls, responsibilities: list[Any], category_probs: list[Any]) -> "Labelling":
+        """From each image's (N, T) probabilities of regions and any (T, K) ones of categories."""
+        labels = [probs.argmax(1) for probs in responsibilities]
+        return cls(labels, [probs.argmax(1) for probs in category_probs] or None)
+
+    def same_as(self, other: "Labelling") -> bool:
+        mine, theirs = (start.labels + (start.categories or []) for start in (self, other))
+        return all(map(np.array_equal, mine, theirs))
+
+    def simpler_than(self, other: "Labelling") -> bool:
+        """Whether this needs fewer regions or categories. An empty one before the last counts."""
+        return self._size() < other._size()
+
+    def _size(self) -> int:
+        regions = sum(labels.max() + 1 for labels in self.labels)
+        pairs = zip(self.categories or [], self.labels, strict=False)
+        return regions + max((own[labels].max() for own, labels in pairs), default=0)
+
+
+def contour_starts(graph: Graph, most: int, thresholds: tuple[float, ...]) -> list[np.ndarray]:
+    """Regions left by merging across contours weaker than each threshold, the largest first."""
+    cuts = merge_by_contour(graph, thresholds)
+    starts = [connected_segments(graph, labels, SMALLEST_REGION, most) for labels in cuts]
+    # A mask may leave more islands than there are regions.
+    return [np.where(labels < most, labels, 0) for labels in starts]
+
+
+def find_starts(
+    structure: Structure, data: Data, strategy: str, rng: np.random.Generator
+) -> list[Labelling]:
+    """Distinct starts by one of the `STRATEGIES`."""
+    if strategy not in STRATEGIES:
+        raise ValueError(f"init must be one of {STRATEGIES}, labels or params, not {strategy!r}")
+    options = [
+        find_labellings(image, scene.graph, strategy, rng)
+        for image, scene in zip(structure.images, data, strict=True)
+    ]
+    starts: list[Labelling] = []
+    for number in range(max(map(len, options))):
+        labels = [choices[min(number, len(choices) - 1)] for choices in options]
+        start = with_categories(structure, labels, rng, merge=strategy != "kmeans")
+        if not any(start.same_as(other) for other in starts):
+            starts.append(start)
+    return starts
+
+
+def find_labellings(
+    image: ImageStructure, graph: Graph, strategy: str, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """One image's candidates: cuts along contours from fine to coarse, then clusterings."""
+    if image.labels.observed:
+        if not image.labels.prior.support.check(image.labels.value).all():
+            raise ValueError(f"{image.labels.name!r} must be whole numbers below {image.size}")
+        return [image.labels.value.long().cpu().numpy()]
+    evidence = Evidence.of(image)
+    if strategy == "kmeans":
+        return [by_area(evidence.kmeans(image.size, rng), graph.areas)]
+    contours = []
+    if strategy == "contours" or (strategy == "auto" and image.basis and graph.contours.any()):
+        # Stronger evidence supports smaller regions, so it starts from finer cuts.
+        detail = evidence.counts.sum(1).mean() / len(image.histograms)
+        zoom = np.clip((USUAL_DETAIL / max(detail, 1e-9)) ** 0.35, 0.6, 1.7)
+        contours = contour_starts(graph, image.size, tuple(zoom * t for t in CONTOUR_THRESHOLDS))
+        # Under a contour kernel, starts from appearance find higher ELBOs and worse segments.
+        if strategy == "contours" or (image.basis and image.basis.uses_contours):
+            return contours
+    views = [evidence]
+    if image.basis is not None:  # neighbours probably share a region, and so can pool their counts
+        neighbours = graph.adjacency(np.ones(len(graph.edges)))
+        views.append(evidence.like(evidence.counts + neighbours @ evidence.counts / 2))
+    clusterings = [view.kmeans(min(image.size, MOST_CLUSTERS), rng) for view in views]
+    labellings = [evidence.merged(labels) for labels in clusterings]
+    labellings.append(evidence.merged(clusterings[-1], LAYER_COST))
+    return contours + [by_area(labels, graph.areas) for labels in labellings]
+
+
+def given_start(
+    structure: Structure, labels: Sequence[np.ndarray], rng: np.random.Generator
+) -> Labelling:
+    """A caller's labels, checked."""
+    labels = [np.asarray(own) for own in labels]
+    shapes = [tuple(image.labels.value.shape) for image in structure.images]
+    if [own.shape for own in labels] != shapes:
+        raise ValueError(f"init needs one label per superpixel: arrays of shapes {shapes}")
+    for own, image in zip(labels, structure.images, strict=True):
+        if own.dtype.kind not in "iu" or own.min() < 0 or own.max() >= image.size:
+            raise ValueError(f"init labels must be whole numbers from 0 to {image.size - 1}")
+    return with_categories(structure, labels, rng)
+
+
+def with_categories(
+    structure: Structure, labels: Sequence[np.ndarray], rng: np.random.Generator, merge: bool = True
+) -> Labelling:
+    """Complete a start by grouping the regions of all images, if the model has categories."""
+    site = structure.images[0].categories
+    if site is None:
+        return Labelling(list(labels))
+    regions, ends = _all_regions(structure, labels)
+    categories = regions.kmeans(site.prior.size, rng)
+    categories = regions.merged(categories) if merge else categories
+    return Labelling(list(labels), np.split(by_area(categories, np.ones(len(categories))), ends))
+
+
+def simplified(structure: Structure, data: Data, found: Labelling) -> Labelling:
+    """A fit's labelling with its empty classes dropped, like ones merged, and the largest first."""
+    labels = []
+    for image, scene, own in zip(structure.images, data, found.labels, strict=True):
+        # A region that the contours enclose needs little from its layer.
+        cost = None if image.basis is None else LAYER_COST * (not image.basis.uses_contours)
+        merged = Evidence.of(image).merged(own, cost)
+        labels.append(by_area(merged, scene.graph.areas))
+    if found.categories is None:
+        return Labelling(labels)
+    inherited = [  # each new region takes the category of most of its superpixels
+        [np.bincount(categories[old[new == region]]).argmax() for region in range(new.max() + 1)]
+        for categories, old, new in zip(found.categories, found.labels, labels, strict=True)
+    ]
+    regions, ends = _all_regions(structure, labels)
+    merged = regions.merged(np.concatenate(inherited))
+    return Labelling(labels, np.split(by_area(merged, np.ones(len(merged))), ends))
+
+
+def _all_regions(structure: Structure, labels: Sequence[np.ndarray]) -> tuple[Evidence, np.ndarray]:
+    """The evidence of every region of every image, and where each image's regions end."""
+    pooled = [
+        Evidence.of(image).pooled(own) for image, own in zip(structure.images, labels, strict=True)
+    ]
+    counts = [evidence.counts for evidence in pooled]
+    return pooled[0].like(np.concatenate(counts)), np.cumsum([len(rows) for rows in counts])[:-1]

@@ -1,0 +1,1 @@
+"""Reading a Pyro program's trace, to learn which model it declares."""

@@ -1,0 +1,1 @@
+"""The networks that find contours and embed pixels, with their weights."""

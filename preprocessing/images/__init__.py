@@ -1,0 +1,1 @@
+"""Reading images, shrinking them to the working size, and enlarging labels again."""

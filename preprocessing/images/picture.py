@@ -1,0 +1,74 @@
+"""An image at the size at which it is worked on, and the maps derived from it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from dpyseg.preprocessing.contours.network import GUIDE_PATCHES, Maps, predict
+from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL, patch_features
+from dpyseg.preprocessing.images.enlarging import bounds, filled
+from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
+
+WORKING_PIXELS = 481 * 321  # the scale at which the contour network was trained
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """What features and superpixel methods see of an image."""
+
+    rgb: np.ndarray  #: (h, w, 3) uint8, at the working size
+    size: tuple[int, int]  #: height and width of the input
+    name: str = "image"
+    #: At the input's size, False where there is nothing to segment. `rgb` spans its bounds.
+    mask: np.ndarray | None = None
+    inside: np.ndarray | None = None  #: (h, w): that mask at the working size
+    _patches: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def read(cls, source: ImageSource) -> "Picture":
+        """Read an image, and shrink it to about `WORKING_PIXELS` if it is larger."""
+        pixels = read_pixels(source)
+        window = bounds(pixels.mask)
+        image, inside = Image.fromarray(pixels.rgb[window]), None
+        zoom = min(1.0, (WORKING_PIXELS / (image.height * image.width)) ** 0.5)
+        width, height = (min(max(1, round(n * zoom)), WORKING_PIXELS) for n in image.size)
+        if pixels.mask is not None and not pixels.mask[window].all():
+            alpha = Image.fromarray(pixels.mask[window] * np.uint8(255))
+            image.putalpha(alpha)
+            inside = (
+                np.asarray(alpha.convert("F").resize((width, height), Image.Resampling.BOX)) > 0
+            )
+        rgb = np.array(image.resize((width, height), Image.Resampling.LANCZOS, reducing_gap=3))
+        if inside is not None:  # filled from inside, the mask's edge is no contour
+            rgb = filled(rgb[..., :3], rgb[..., 3] >= min(128, rgb[..., 3].max()))
+        size = pixels.rgb.shape[0], pixels.rgb.shape[1]
+        return cls(np.ascontiguousarray(rgb), size, pixels.name, pixels.mask, inside)
+
+    def maps(self, pretrained: bool = False) -> Maps:
+        """What the contour network sees, alone or with the help of DINOv2-small."""
+        return self._guided_maps if pretrained else self._own_maps
+
+    @property
+    def contours(self) -> np.ndarray:
+        return self.maps().contours
+
+    @property
+    def embedding(self) -> np.ndarray:
+        return self.maps().embedding
+
+    def patch_features(self, model: str, patches: int) -> Tensor:
+        """(D, rows, columns) from a pretrained transformer, worked out once."""
+        if (model, patches) not in self._patches:
+            self._patches[model, patches] = patch_features(self.rgb, model, patches)
+        return self._patches[model, patches]
+
+    @cached_property
+    def _own_maps(self) -> Maps:
+        return predict(self.rgb)
+
+    @cached_property
+    def _guided_maps(self) -> Maps:
+        return predict(self.rgb, self.patch_features(DEFAULT_MODEL, GUIDE_PATCHES))

@@ -1,0 +1,1 @@
+"""Cutting a picture into superpixels, and merging superpixels into regions."""

@@ -1,0 +1,38 @@
+"""Greedy merging of superpixels across weak contours, and cleaning up labellings."""
+
+import numpy as np
+
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.superpixels.regions import Regions, merge_pieces, merge_weakest
+
+
+def merge_by_contour(
+    graph: Graph, thresholds: tuple[float, ...], descriptors: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """Remove the weakest border, again and again; return the labels at each rising threshold.
+
+    Given (N, D) `descriptors`, a border is stronger by the distance between its regions' means.
+    """
+    means = (
+        np.empty((len(graph), 0)) if descriptors is None else np.array(descriptors, "f8", order="C")
+    )
+    return merge_weakest(Regions.of(graph), np.array(thresholds, float), means)
+
+
+def connected_segments(
+    graph: Graph, labels: np.ndarray, smallest: float, most: int | None = None
+) -> np.ndarray:
+    """Cut labels into connected parts, and number those from the largest down.
+
+    A part under the share `smallest` of the image, or outside the `most` largest, joins the
+    neighbour across its weakest border, unless a mask has left it none.
+    """
+    least, labels = float(smallest * graph.areas.sum()), np.array(labels, np.int64)
+    pieces = merge_pieces(Regions.of(graph), labels, least, int(most or len(graph)))
+    return by_area(pieces, graph.areas)
+
+
+def by_area(labels: np.ndarray, areas: np.ndarray) -> np.ndarray:
+    """Renumber labels from 0, the largest first."""
+    order = np.argsort(-np.bincount(labels, areas), kind="stable")
+    return np.argsort(order)[labels]

@@ -1,0 +1,97 @@
+"""Compact watershed (Neubert and Protzel 2014), with a bucket queue in place of a heap."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numba import njit
+
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.superpixels.base import Superpixels
+
+SMALLEST_SPACING = 3  # pixels between superpixel centres
+COMPACTNESS = 0.01  # the height that a flood gains over one spacing
+LEVELS = 8192  # buckets for each unit of height
+
+
+@dataclass(frozen=True)
+class Watershed(Superpixels):
+    """Compact watershed on the network's contours. This is the default."""
+
+    pretrained: bool = False  #: whether DINOv2-small guides the network
+
+    def __call__(self, picture: Picture) -> Graph:
+        contours = picture.maps(self.pretrained).contours
+        return Graph.from_superpixels(flood(contours, self.count), contours)
+
+
+def flood(contours: np.ndarray, count: int) -> np.ndarray:
+    """(h, w): about `count` compact basins, numbered from 0, whose borders follow the contours."""
+    height, width = contours.shape
+    spacing = max((height * width / count) ** 0.5, SMALLEST_SPACING)
+    rows = min(max(1, round(height / spacing)), count)
+    columns = min(max(1, round(width / spacing)), max(1, round(count / rows)))
+    relief = np.array(contours, np.float32, order="C")
+    slope = COMPACTNESS / (relief.size / (rows * columns)) ** 0.5
+    levels = int(LEVELS * (relief.max() + slope * (height + width))) + 2
+    return _flood(relief, _seeds(relief, rows, columns), slope, levels)
+
+
+@njit(cache=True)
+def _seeds(relief: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """One seed per cell of a grid, near its middle but off any contour, which it would cross."""
+    height, width = relief.shape
+    seeds, pull = np.empty((rows * columns, 2), np.int64), 0.2 * rows * columns / relief.size
+    for cell in range(rows * columns):
+        top, bottom = cell // columns * height // rows, (cell // columns + 1) * height // rows
+        left, right = cell % columns * width // columns, (cell % columns + 1) * width // columns
+        least = np.inf
+        for row in range(top, bottom):
+            for column in range(left, right):
+                offset = (row - (top + bottom - 1) / 2) ** 2 + (
+                    column - (left + right - 1) / 2
+                ) ** 2
+                if relief[row, column] + pull * offset < least:
+                    least = relief[row, column] + pull * offset
+                    seeds[cell, 0], seeds[cell, 1] = row, column
+    return seeds
+
+
+@njit(cache=True)
+def _flood(relief: np.ndarray, seeds: np.ndarray, slope: float, levels: int) -> np.ndarray:
+    """A pixel goes to the seed that reaches it at the lowest level, or at a tie to the first."""
+    height, width = relief.shape
+    labels = np.full((height, width), -1, np.int32)
+    offered = np.full((height, width), levels, np.int32)
+    offers = np.empty((4 * relief.size + len(seeds), 4), np.int32)  # row, column, seed, next
+    heads, tails, count = np.full(levels, -1, np.int32), np.full(levels, -1, np.int32), 0
+
+    def offer(number: int, row: int, column: int, seed: int, level: int) -> None:
+        offers[number, 0], offers[number, 1] = row, column
+        offers[number, 2], offers[number, 3], offered[row, column] = seed, -1, level
+        if tails[level] < 0:
+            heads[level] = number
+        else:
+            offers[tails[level], 3] = number
+        tails[level] = number
+
+    for seed in range(len(seeds)):
+        row, column = seeds[seed, 0], seeds[seed, 1]
+        offer(count, row, column, seed, int(LEVELS * relief[row, column]))
+        offered[row, column], count = -1, count + 1
+    for level in range(levels):
+        number = heads[level]
+        while number >= 0:
+            row, column, seed = offers[number, 0], offers[number, 1], offers[number, 2]
+            if labels[row, column] < 0:
+                labels[row, column] = seed
+                for down, right in ((-1, 0), (0, -1), (0, 1), (1, 0)):
+                    r, c = row + down, column + right
+                    if 0 <= r < height and 0 <= c < width and offered[r, c] > level:
+                        distance = ((r - seeds[seed, 0]) ** 2 + (c - seeds[seed, 1]) ** 2) ** 0.5
+                        reach = max(int(LEVELS * (relief[r, c] + slope * distance)), level)
+                        if reach < offered[r, c]:
+                            offer(count, r, c, seed, reach)
+                            count += 1
+            number = offers[number, 3]
+    return labels

@@ -1,0 +1,3 @@
+"""Plots. Each returns its matplotlib figure, and draws on `ax` or `axes` if you pass them."""
+
+from dpyseg.api.plots import *  # noqa: F403
