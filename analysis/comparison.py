@@ -113,6 +113,15 @@ def compare(
     ------
     ValueError
         If the ELBOs are of different counts or weights. The message names the difference.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> data = dpyseg.preprocess(skimage.data.coffee())
+    >>> models = {"hpy": dpyseg.models.HPY(), "dpy": dpyseg.models.DPY()}
+    >>> table = dpyseg.compare({name: dpyseg.fit(model, data) for name, model in models.items()})
+    >>> table[0].name
+    'dpy'
     """
     if not isinstance(fits, Mapping) or any(
         not isinstance(f, Fit | Iterable) for f in fits.values()

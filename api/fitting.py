@@ -78,6 +78,14 @@ def fit(  # type: ignore[misc]
     -----
     FitWarning
         For each of the fit's `notes`.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> data = dpyseg.preprocess(skimage.data.coffee())
+    >>> fit = dpyseg.fit(dpyseg.models.DPY(detail=0.5), data)
+    >>> fit.converged, fit.labels[0].shape
+    (True, (400, 600))
     """
     options = Options(guide, optim, loss, steps, init, tolerance, callback, seed)
     record = record_for(model, guide, data)

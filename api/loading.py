@@ -40,6 +40,13 @@ def load(
     ------
     FormatError
         If the file is damaged or comes from a newer format, or a part of your own is missing.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> dpyseg.segment(skimage.data.coffee()).fit.save("coffee.npz")
+    >>> dpyseg.load("coffee.npz").labels[0].shape
+    (400, 600)
     """
     with read_archive(path) as (header, arrays):
         if header["kind"] == "extractor":

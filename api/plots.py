@@ -54,7 +54,13 @@ def _show(ax: Axes, scene: Scene, ids: np.ndarray, title: str, on_pixels: bool =
 def overlay(
     result: Segmentation | SegmentationFit, image: int = 0, ax: Axes | None = None
 ) -> Figure:
-    """A result's segments, or a fit's regions or categories, on the image."""
+    """A result's segments, or a fit's regions or categories, on the image.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> figure = dpyseg.plots.overlay(dpyseg.segment(skimage.data.coffee()))
+    """
     _fit_of(result, regions=True)
     figure, (ax,) = _canvas(ax)
     if isinstance(result, Segmentation):
@@ -67,7 +73,13 @@ def overlay(
 
 
 def uncertainty(result: Segmentation, axes: Sequence[Axes] | None = None) -> Figure:
-    """The boundary probability and the uncertainty map, side by side."""
+    """The boundary probability and the uncertainty map, side by side.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> figure = dpyseg.plots.uncertainty(dpyseg.segment(skimage.data.coffee()))
+    """
     if not isinstance(result, Segmentation):
         raise TypeError("this plot takes what dpyseg.segment returns, or Segmentation(fit)")
     figure, (left, right) = _canvas(axes, 2)
@@ -83,7 +95,13 @@ def uncertainty(result: Segmentation, axes: Sequence[Axes] | None = None) -> Fig
 
 
 def traces(fit: Fit, ax: Axes | None = None) -> Figure:
-    """The ELBO at each step of each start, as far as it was run."""
+    """The ELBO at each step of each start, as far as it was run.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> figure = dpyseg.plots.traces(dpyseg.segment(skimage.data.coffee()).fit)
+    """
     fit = _fit_of(fit)
     figure, (ax,) = _canvas(ax)
     for number, (_, history) in enumerate(fit.other_starts):
@@ -97,7 +115,13 @@ def traces(fit: Fit, ax: Axes | None = None) -> Figure:
 def layers(
     fit: SegmentationFit, count: int = 4, image: int = 0, axes: Sequence[Axes] | None = None
 ) -> Figure:
-    """The first layers' means. A layer claims the blue part, which lies under its threshold."""
+    """The first layers' means. A layer claims the blue part, which lies under its threshold.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> figure = dpyseg.plots.layers(dpyseg.segment(skimage.data.coffee()).fit, count=3)
+    """
     fit = _fit_of(fit)
     images = fitted_structure(fit).images
     if not images or images[image].layers is None:
@@ -122,7 +146,13 @@ def layers(
 
 
 def sticks(fit: SegmentationFit, image: int = 0, ax: Axes | None = None) -> Figure:
-    """The regions' shares by rank, against the prior's mean stick weights and their power law."""
+    """The regions' shares by rank, against the prior's mean stick weights and their power law.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> figure = dpyseg.plots.sticks(dpyseg.segment(skimage.data.coffee()).fit)
+    """
     fit = _fit_of(fit)
     prior = getattr(fit.declared, "sticks", None)
     if prior is None:
@@ -148,7 +178,13 @@ def sticks(fit: SegmentationFit, image: int = 0, ax: Axes | None = None) -> Figu
 
 
 def appearance(fit: SegmentationFit, histogram: str = "colour", ax: Axes | None = None) -> Figure:
-    """The words of each category in use or, without categories, of the first image's regions."""
+    """The words of each category in use or, without categories, of the first image's regions.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> figure = dpyseg.plots.appearance(dpyseg.segment(skimage.data.coffee()).fit, "texture")
+    """
     fit = _fit_of(fit, regions=True)
     check_request(fit.data, 1, histogram)
     figure, (ax,) = _canvas(ax, size=(7, 3.4))
@@ -178,7 +214,14 @@ def appearance(fit: SegmentationFit, histogram: str = "colour", ax: Axes | None 
 def prior_draws(
     model: Model, data: Data, count: int = 4, seed: int = 0, axes: Sequence[Axes] | None = None
 ) -> Figure:
-    """Partitions of the first image's superpixels, drawn from the model's prior."""
+    """Partitions of the first image's superpixels, drawn from the model's prior.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> data = dpyseg.preprocess(skimage.data.coffee())
+    >>> figure = dpyseg.plots.prior_draws(dpyseg.models.DPY(), data)
+    """
     figure, flat = _canvas(axes, count, (2.6, 2))
     prefix, scene = next(prefixed(data))
     for number, ax in enumerate(flat):
@@ -188,7 +231,14 @@ def prior_draws(
 
 
 def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
-    """The ranked scores, with their spread over seeds or else their Monte Carlo error."""
+    """The ranked scores, with their spread over seeds or else their Monte Carlo error.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> table = dpyseg.compare({"default": dpyseg.segment(skimage.data.coffee()).fit})
+    >>> figure = dpyseg.plots.comparison(table)
+    """
     figure, (ax,) = _canvas(ax, size=(6, 0.9 + 0.4 * len(table)))
     held_out = table[0].held_out is not None
     scores = [row.held_out if row.held_out is not None else row.elbo for row in table.rows]
@@ -205,7 +255,14 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
 
 
 def topics(extractor: Extractor, layer: int = 0, count: int = 32, ax: Axes | None = None) -> Figure:
-    """A layer's most used topics, each as strokes along the edges that it expects."""
+    """A layer's most used topics, each as strokes along the edges that it expects.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> extractor = dpyseg.learn_features(skimage.data.camera(), topics=(8, 4), documents=200)
+    >>> figure = dpyseg.plots.topics(extractor, layer=1)
+    """
     check_layer(extractor, layer)
     chosen = extractor.layers[layer].sum(1).argsort(descending=True)[:count]
     tiles = glyphs(extractor.sift, extractor.layers[: layer + 1], chosen)

@@ -167,6 +167,13 @@ def segment(
     ------
     ImageError
         If the image cannot be read.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> result = dpyseg.segment(skimage.data.coffee())
+    >>> result.labels.shape, result.sample(3).shape
+    ((400, 600), (3, 400, 600))
     """
     check_seed(seed)
     if detail is not None:

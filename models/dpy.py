@@ -26,6 +26,11 @@ class DPY(LayeredModel):
 
     The sites are ``thresholds`` (K-1,), ``weights`` (K-1, R), ``labels`` (N,), and for each
     histogram, say colour, ``colour_appearance`` (K, V) and the observed ``colour`` (N, V).
+
+    Examples
+    --------
+    >>> from dpyseg.models import DPY, DirichletProcess, Matern
+    >>> model = DPY(sticks=DirichletProcess(2.0), kernel=Matern(0.2), histograms=["colour"])
     """
 
     def __call__(self, data: Data) -> Values:

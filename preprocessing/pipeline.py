@@ -53,6 +53,13 @@ def preprocess(
         The `vocabulary` of earlier data, to count the same words. It replaces the three above.
     seed
         Seeds the k-means that finds the words.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> data = dpyseg.preprocess([skimage.data.coffee(), skimage.data.chelsea()])
+    >>> len(data), list(data[0].counts)
+    (2, ['colour', 'texture', 'embedding'])
     """
     check_methods(superpixels, features)
     sources = [images] if isinstance(images, ImageSource) else images

@@ -105,27 +105,44 @@ def test_what_cannot_be_checked_is_no_all_clear():
     assert diagnosis["histograms"].status == diagnosis.importance.status == "not checked"
 
 
-@pytest.mark.parametrize(("guide", "most"), [(DPYGuide, 0.2), (ThesisGuide, 0.6)])
-def test_how_far_the_guide_is_from_the_exact_posterior(guide, most):
-    """The manual quotes what this prints."""
+def errors_against_enumeration(guide, detail, data):
+    """The largest error in the chance that two superpixels share a region, and in that of a label.
+
+    A guide keeps to one order of depths, so the third figure is the error in a label's chance
+    against the exact posterior given the two outer superpixels' labels.
+    """
     kernel = SquaredExponential(0.5, rank=1, least_noise=0.3)
-    model, data = (
-        DPY(kernel=kernel, truncation=3, detail=4.0, appearance=Appearance(1.0)),
-        painted(halves(1, 4), words=3),
-    )
+    model = DPY(kernel=kernel, truncation=3, detail=detail, appearance=Appearance(1.0))
     posterior = Posterior(model, data).log_discrete
-    labellings, chances = (
-        np.array([key[0][0] for key in posterior]),
-        np.exp(list(posterior.values())),
-    )
-    draws = dpyseg.fit(model, data, guide=guide, tolerance=1e-5).sample(1500)["labels"].numpy()
+    labellings = np.array([key[0][0] for key in posterior])
+    chances = np.exp(list(posterior.values()))
+    fit = dpyseg.fit(model, data, guide=guide, tolerance=1e-5)
+    draws = fit.sample(1500)["labels"].numpy()
     first, second = np.triu_indices(4, 1)
-    pairs = np.abs(
-        chances @ (labellings[:, first] == labellings[:, second])
-        - (draws[:, first] == draws[:, second]).mean(0)
-    )
-    labels = np.abs(np.tensordot(chances, np.eye(3)[labellings], 1) - np.eye(3)[draws].mean(0))
-    print(
-        f"{guide.__name__}: pairs are off by up to {pairs.max():.2f}, labels by {labels.max():.2f}"
-    )
-    assert pairs.max() < most
+    together = [(each[:, first] == each[:, second]) for each in (labellings, draws)]
+    same_order = (labellings[:, [0, -1]] == fit.assignments[0][[0, -1]]).all(1)
+
+    def label_error(weights):
+        exact = np.average(np.eye(3)[labellings], 0, weights)
+        return np.abs(exact - np.eye(3)[draws].mean(0)).max()
+
+    pair_error = np.abs(chances @ together[0] - together[1].mean(0)).max()
+    return pair_error, label_error(chances), label_error(chances * same_order)
+
+
+@pytest.mark.parametrize("guide", [DPYGuide, ThesisGuide])
+def test_on_clear_evidence_a_guide_is_close_to_the_exact_posterior(guide):
+    data = painted(halves(1, 4), words=8, total=1000)
+    pairs, _, labels = errors_against_enumeration(guide, 30.0, data)
+    assert pairs < 0.02 and labels < 0.02
+
+
+@pytest.mark.parametrize(
+    ("guide", "quoted"), [(DPYGuide, (0.16, 0.66)), (ThesisGuide, (0.54, 0.24))]
+)
+def test_on_weak_evidence_a_guide_is_as_far_from_the_exact_posterior_as_the_manual_says(
+    guide, quoted
+):
+    errors = errors_against_enumeration(guide, 4.0, painted(halves(1, 4), words=3))[:2]
+    print("{}: pairs are off by up to {:.2f}, labels by {:.2f}".format(guide.__name__, *errors))
+    assert errors == pytest.approx(quoted, abs=0.03)

@@ -18,52 +18,44 @@ def refuse_network(event, arguments):
 
 sys.addaudithook(refuse_network)
 import skimage.data, skimage.io
-import dpyseg.preprocessing
 from dpyseg.api.cli.main import main
 
-assert dpyseg.preprocessing.__file__.startswith(sys.argv[1])
 skimage.io.imsave("cat.png", skimage.data.chelsea())
-sys.exit(main(["segment", "cat.png", "--out", "out"]))
+assert main(["segment", "cat.png", "--out", "out"]) == 0
+modules = [module for name, module in sys.modules.items() if name.startswith("dpyseg")]
+assert all(module.__file__.startswith(sys.argv[1]) for module in modules)
 """
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize("links", ["true", "false"], ids=["with links", "without links"])
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_segments_a_photograph(route, tmp_path):
-    def run(*command, **options):
-        subprocess.run([str(word) for word in command], check=True, **options)
+def test_an_installed_copy_segments_a_photograph(route, links, tmp_path):
+    settings = {"user.name": "test", "user.email": "test@example.org", "core.symlinks": links}
+    environment = os.environ | {"GIT_CONFIG_COUNT": str(len(settings))}
+    for number, (key, value) in enumerate(settings.items()):
+        environment |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
 
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(
-        ROOT,
-        source,
-        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "demo"),
-    )
-    pip, offline = (
-        [sys.executable, "-m", "pip", "-q"],
-        ["--no-deps", "--no-index", "--no-build-isolation"],
-    )
+    def run(*command, **options):
+        subprocess.run([str(word) for word in command], check=True, env=environment, **options)
+
+    source, clone, site = tmp_path / "source", tmp_path / "clone", tmp_path / "site"
+    clutter = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "demo")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=clutter)
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Add all"]):
+        run("git", *command, cwd=source)
+    run("git", "clone", "-q", source, clone)
+    assert links == "true" or (clone / "src/dpyseg/models").is_file()
+    pip = [sys.executable, "-m", "pip", "-q"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    package = f"git+{source.as_uri()}"
     if route == "wheel":
-        run(*pip, "wheel", *offline, "-w", tmp_path, source)
+        run(*pip, "wheel", *offline, "-w", tmp_path, clone)
         (package,) = tmp_path.glob("*.whl")
-    else:
-        if not shutil.which("git"):
-            pytest.skip("needs git")
-        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Add all"]):
-            run(
-                "git",
-                "-c",
-                "user.name=test",
-                "-c",
-                "user.email=test@example.org",
-                *command,
-                cwd=source,
-            )
-        package = f"git+{source.as_uri()}"
-    run(*pip, "install", *offline, "--target", site, package)
+    run(*pip, "install", *offline, "--no-compile", "--target", site, package)
     shutil.rmtree(source)
-    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {
-        "bin",
-        "dpyseg",
-    }
-    run(sys.executable, "-c", USE, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    shutil.rmtree(clone)
+    assert {p.name for p in site.iterdir() if "dist-info" not in p.name} == {"bin", "dpyseg"}
+    environment |= {"PYTHONPATH": str(site)}
+    run(sys.executable, "-c", USE, site, cwd=tmp_path)
     assert (tmp_path / "out/labels/cat.png").exists()

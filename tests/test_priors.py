@@ -122,15 +122,22 @@ def test_the_contour_kernel_matches_dense_algebra(photo_data):
 
 
 def test_a_contour_cuts_the_correlation_across_it():
-    contours = np.zeros((6, 6))
-    contours[:, 2] = 1
-    cells = np.arange(36).reshape(6, 6)
+    cells, line = np.arange(36).reshape(6, 6), np.tile(np.arange(6) == 2, (6, 1))
     cut, whole = (
-        ContourKernel().basis(Graph.from_superpixels(cells, c)).covariance()
-        for c in (contours, None)
+        ContourKernel().basis(Graph.from_superpixels(cells, strength * line)).covariance()
+        for strength in (1, 0.01)
     )
     assert cut[3, 4] > 0.7
-    assert cut[1, 3] < 0.05 < 0.3 < whole[1, 3]
+    assert cut[1, 3] < 0.05 < 0.5 < whole[1, 3]
+
+
+def test_without_any_contours_the_kernel_has_the_shorter_reach_of_its_least_decay():
+    graph = Graph.grid(6, 6)
+    adjacency = graph.adjacency(np.ones(len(graph.edges))).toarray()
+    root = np.linalg.inv(np.diag(adjacency.sum(1) + 0.03 * 1000 / 36) - adjacency)
+    root /= np.linalg.norm(root, axis=1, keepdims=True)
+    covariance = ContourKernel(rank=36, least_noise=1e-3).basis(graph).covariance()
+    np.testing.assert_allclose(covariance, root @ root.T, atol=2e-3)
 
 
 def test_word_counts_are_a_tempered_multinomial_drawn_at_the_raw_totals():

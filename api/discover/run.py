@@ -92,6 +92,13 @@ def discover(
     -----
     FitWarning
         For each image that cannot be read, and if every category is in use.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> result = dpyseg.discover([skimage.data.coffee(), skimage.data.chelsea()], batches=2)
+    >>> result.labels(0).shape, result.collection.label(skimage.data.rocket()).shape
+    ((400, 600), (427, 640))
     """
     if isinstance(model, str) and model not in MODELS:
         raise ValueError(f"model must be one of {list(MODELS)} or a declaration, not {model!r}")

@@ -25,6 +25,13 @@ class TopicFeatures(TransformerMixin, BaseEstimator):
     """Images to pyramid-pooled topic activations. The settings are those of `learn_features`.
 
     `X` is a sequence of images, of any sizes. After `fit`, `extractor_` holds the topics.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> images = [skimage.data.camera(), skimage.data.coins()]
+    >>> dpyseg.TopicFeatures(topics=8, documents=200).fit_transform(images).shape
+    (2, 168)
     """
 
     def __init__(

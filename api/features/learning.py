@@ -53,6 +53,13 @@ def learn_features(
         The default groups 4×4 descriptors for the second layer, and 2×2 groups for each above.
     on_error
         Called for each image that cannot be read, which is then left out. The default raises.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> extractor = dpyseg.learn_features(skimage.data.camera(), topics=(8, 4), documents=200)
+    >>> extractor(skimage.data.coins()).shape  # 21 cells for each topic
+    (252,)
     """
     model = RLDA(topics)  # type: ignore[arg-type]
     if method not in METHODS:

@@ -240,6 +240,14 @@ def gibbs(
     """Sample from random topics, or from `init`: the `params` of a fit or of another chain.
 
     `callback(sweep, log_joint)` is called after each sweep.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> corpus = dpyseg.preprocessing.Corpus.of(skimage.data.camera(), documents=10)
+    >>> chain = dpyseg.gibbs(dpyseg.models.RLDA((8, 4)), corpus, sweeps=5)
+    >>> chain.log_joint[-1] > chain.log_joint[0]
+    True
     """
     check_count("sweeps", sweeps, 10**9)
     sampler, trace = GibbsSampler(model, corpus, seed), []

@@ -33,7 +33,14 @@ def name_of(source: ImageSource) -> str:
 
 
 def read_image(source: ImageSource) -> np.ndarray:
-    """Return an upright (H, W, 3) uint8 image. Transparent pixels are shown over white."""
+    """Return an upright (H, W, 3) uint8 image. Transparent pixels are shown over white.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> dpyseg.preprocessing.read_image(skimage.data.camera() / 255).shape
+    (512, 512, 3)
+    """
     return read_pixels(source).rgb
 
 
