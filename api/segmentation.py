@@ -11,7 +11,6 @@ from dpyseg.analysis.metrics import agreement
 from dpyseg.analysis.pictures import borders
 from dpyseg.api.fitting import fit
 from dpyseg.api.segmentation_fit import SegmentationFit
-from dpyseg.api.workers import serial_blas, single_threaded
 from dpyseg.inference.calibrated_draws import (
     SMALLEST_SEGMENT,
     CalibratedDraws,
@@ -19,6 +18,7 @@ from dpyseg.inference.calibrated_draws import (
     mean_descriptors,
 )
 from dpyseg.models import DPY, Model
+from dpyseg.models.isolation import serial_blas, single_threaded
 from dpyseg.preprocessing import NO_SEGMENT, Scene, Superpixels, Watershed, preprocess
 from dpyseg.preprocessing.checks import check_count, check_seed
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels

@@ -15,14 +15,13 @@ from dpyseg.analysis.tables import fit_table
 from dpyseg.api.files.archive import write_archive
 from dpyseg.api.files.declarations import to_json, vocabulary_parts
 from dpyseg.api.files.saved_fits import save_fit
-from dpyseg.api.workers import single_threaded
 from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.minibatch.local_step import check_shareable, fit_locally
 from dpyseg.inference.options import Options
 from dpyseg.inference.record import Fit
 from dpyseg.inference.solve import recorded, solve
 from dpyseg.models.hierarchical import HierarchicalModel
-from dpyseg.models.isolation import seeded
+from dpyseg.models.isolation import seeded, single_threaded
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Data, Vocabulary, preprocess
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels

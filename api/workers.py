@@ -9,47 +9,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
-from threadpoolctl import ThreadpoolController
+
+from dpyseg.models.isolation import single_threaded
 
 #: Applies a function to items, and yields the results in order.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
 
 MOST_JOBS = 8  # by default
 IN_FLIGHT = 1024  # tasks submitted at a time, which bounds the memory that their results take
-_LOCK = threading.RLock()
-
-
-@contextmanager
-def single_threaded() -> Iterator[None]:
-    """Run with no other task in this process, on one thread.
-
-    Pyro's handlers and parameters and torch's seed are global, so two tasks at once would crash.
-    One thread makes the rounding, and so the result, the same in every process.
-    """
-    with _LOCK:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            with serial_blas():
-                yield
-        finally:
-            torch.set_num_threads(threads)
-
-
-@contextmanager
-def serial_blas() -> Iterator[None]:
-    """NumPy's idle threads spin, and take the cores from torch's."""
-    with _LOCK, _thread_pools().limit(limits=1, user_api="blas"):
-        yield
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 def default_jobs(images: int) -> int:

@@ -19,10 +19,11 @@ from dpyseg.api.discover.cache import (
     save_checkpoint,
 )
 from dpyseg.api.files.hashes import cache_key
-from dpyseg.api.workers import Mapper, single_threaded
+from dpyseg.api.workers import Mapper
 from dpyseg.inference.minibatch.global_step import Schedule, TrainingState
 from dpyseg.inference.minibatch.local_step import check_shareable, shared_prior
 from dpyseg.models.hierarchical import HierarchicalModel
+from dpyseg.models.isolation import single_threaded
 from dpyseg.preprocessing import Feature, ImageError, Superpixels, Vocabulary
 from dpyseg.preprocessing.vocabulary import EXAMPLE_IMAGES
 
