@@ -37,7 +37,7 @@ nb_execution_mode = "off"  # the tests execute the notebooks
 
 default_role = "py:obj"
 add_module_names = False
-autodoc_member_order = "groupwise"
+autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 napoleon_google_docstring = napoleon_use_param = False
 highlight_language = "none"  # the indented blocks of docstrings are equations

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from docutils import nodes
+from numpy.typing import ArrayLike
 from sphinx.addnodes import pending_xref
 from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
 from sphinx.pycode import ModuleAnalyzer
 from sphinx.util.nodes import make_refnode
+from sphinx.util.typing import stringify_annotation
 
 FOLDER = Path(__file__).parent / "api"
 #: Every public name of these modules gets a page.
@@ -41,13 +43,12 @@ NAME = re.compile(r"(dpyseg(?:\.\w+)+|[A-Z]\w+(?:\.\w+)?)(?:\(.*\))?")
 
 
 def public_names(module_name: str) -> list[str]:
-    """The module's `__all__` or, without one, its own functions and those of its `api` module."""
+    """The module's `__all__` or, without one, the functions and classes that it defines."""
     module = import_module(module_name)
-    own = (module_name, module_name.replace("dpyseg.", "dpyseg.api."))
     names = getattr(module, "__all__", None) or [
         name
         for name, value in vars(module).items()
-        if getattr(value, "__module__", None) in own and not name.startswith("_")
+        if getattr(value, "__module__", None) == module_name and not name.startswith("_")
     ]
     return [
         f"{module_name}.{name}"
@@ -142,6 +143,24 @@ def write_reference(app: Sphinx) -> None:
     write_page("index", "Python API", *table, "", "See also the :doc:`results`.")
 
 
+def keep_first_line(
+    app: Sphinx, kind: str, name: str, value: Any, options: Any, lines: list[str]
+) -> None:
+    """Napoleon takes all before an attribute's first colon for its type, so give it none."""
+    if kind in ("attribute", "property") and lines and lines[0]:
+        lines[0] = f": {lines[0]}"
+
+
+def shorten_signature(
+    app: Sphinx, kind: str, name: str, value: Any, options: Any, signature: str, returns: str
+) -> tuple[str, str] | None:
+    """Call NumPy's `ArrayLike` by its name, as it is two lines long when written out."""
+    expanded = stringify_annotation(ArrayLike, "smart")
+    if signature and expanded in signature:
+        return signature.replace(expanded, "ArrayLike"), returns
+    return None
+
+
 def link_names(app: Sphinx, tree: nodes.document) -> None:
     """Turn names in the Markdown pages into references, so that they are linked and checked."""
     page = app.env.docname
@@ -204,5 +223,7 @@ def resolve(
 
 def setup(app: Sphinx) -> None:
     app.connect("builder-inited", write_reference)
+    app.connect("autodoc-process-docstring", keep_first_line, priority=400)  # before napoleon
+    app.connect("autodoc-process-signature", shorten_signature)
     app.connect("doctree-read", link_names)
     app.connect("missing-reference", resolve)
