@@ -1,23 +1,57 @@
 """Region scores on BSDS500 for each model of the collection, and for the baselines."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 from shared import RegionScores, bsds_examples, bsds_parser, print_table, skimage_normalized_cuts
+from skimage.segmentation import felzenszwalb
 
 import dpyseg
 from dpyseg.analysis.metrics import achievable_accuracy
 from dpyseg.api.segmentation import segments_of
+from dpyseg.inference.calibrated_draws import mean_descriptors
 from dpyseg.inference.search.grouping import Evidence
 from dpyseg.models import DPY, HPY, SquaredExponential, ThesisDPY
 from dpyseg.models.tracing.reading import structure_of
-from dpyseg.preprocessing import NormalizedCuts, Watershed, read_image
+from dpyseg.preprocessing import Embedding, NormalizedCuts, Watershed, read_image
+from dpyseg.preprocessing.superpixels.merging import merge_by_contour
+
+Labellings = Iterator[tuple[str, np.ndarray]]
+
+# Each of these baselines runs on a grid of settings, and only its best covering is printed.
+NO_MODEL, FELZENSZWALB = "No model: greedy merging", "scikit-image `felzenszwalb`"
+EMBEDDING_WEIGHTS = (0.1, 0.2, 0.3, 0.5)
+MERGE_THRESHOLDS = tuple(percent / 100 for percent in range(30, 81, 5))
+SCALES, SIGMAS, MIN_SIZES = (300, 500, 700), (0.6, 0.8, 1.2), (500, 1500, 3000)
 
 
-def labellings(path: Path, extractor: dpyseg.Extractor) -> Iterator[tuple[str, np.ndarray]]:
-    """Each method's labels. Regions are cut into connected segments, as `segment` does."""
+def no_model_rows(path: Path) -> Labellings:
+    """The default's superpixels, contours and embedding, merged across the weakest borders."""
+    data = dpyseg.preprocess(path, features=[Embedding()])
+    scene, embedding = data[0], mean_descriptors(data)
+    for weight in EMBEDDING_WEIGHTS:
+        cuts = merge_by_contour(scene.graph, MERGE_THRESHOLDS, weight * embedding)
+        for threshold, regions in zip(MERGE_THRESHOLDS, cuts, strict=True):
+            name = f"{NO_MODEL} (weight {weight}, threshold {threshold})"
+            yield name, scene.paint(segments_of(scene, regions))
+
+
+def felzenszwalb_rows(path: Path) -> Labellings:
+    rgb = read_image(path)
+    for scale, sigma, min_size in product(SCALES, SIGMAS, MIN_SIZES):
+        name = f"{FELZENSZWALB} (scale {scale}, sigma {sigma}, min_size {min_size})"
+        yield name, felzenszwalb(rgb, scale, sigma, min_size)
+
+
+def model_rows(path: Path, extractor: dpyseg.Extractor) -> Labellings:
+    """Each model's labels, and those of the baselines that are not tuned.
+
+    Regions are cut into connected segments, as `segment` does.
+    """
     result = dpyseg.segment(path)
     data, scene = result.fit.data, result.fit.data[0]
     yield "`DPY()`, the default", result.labels
@@ -44,20 +78,36 @@ def labellings(path: Path, extractor: dpyseg.Extractor) -> Iterator[tuple[str, n
 
 
 def main() -> None:
-    options = bsds_parser(__doc__).parse_args()
-    extractor = dpyseg.learn_features(sorted((options.bsds500 / "images/train").glob("*.jpg")))
+    parser = bsds_parser(__doc__)
+    groups = ("models", "no-model", "felzenszwalb")
+    parser.add_argument(
+        "--rows", nargs="+", choices=groups, default=groups, help="the groups of rows to measure"
+    )
+    options = parser.parse_args()
+    methods: list[Callable[[Path], Labellings]] = []
+    if "models" in options.rows:
+        extractor = dpyseg.learn_features(sorted((options.bsds500 / "images/train").glob("*.jpg")))
+        methods.append(partial(model_rows, extractor=extractor))
+    if "no-model" in options.rows:
+        methods.append(no_model_rows)
+    if "felzenszwalb" in options.rows:
+        methods.append(felzenszwalb_rows)
+
     table, ceilings = RegionScores(), defaultdict(list)
     for path, people in bsds_examples(options):
-        for name, labels in labellings(path, extractor):
+        for name, labels in (row for method in methods for row in method(path)):
             if name.startswith("superpixels"):
                 ceilings[name].append(np.mean([achievable_accuracy(labels, p) for p in people]))
             else:
                 table.add(name, labels, people)
+    table.keep_best(NO_MODEL)
+    table.keep_best(FELZENSZWALB)
     table.print(sorted(table.names, key=table.covering))
-    print_table(
-        ["Method", "Achievable accuracy"],
-        ([name, f"{np.mean(values):.3f}"] for name, values in ceilings.items()),
-    )
+    if ceilings:
+        print_table(
+            ["Method", "Achievable accuracy"],
+            ([name, f"{np.mean(values):.3f}"] for name, values in ceilings.items()),
+        )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from dpyseg.preprocessing import Data
 from dpyseg.preprocessing.superpixels.merging import by_area
 
 THRESHOLDS = tuple(np.round(np.arange(0.2, 0.41, 0.01), 2))
+UNFITTED = "The best start before any fitting, from contours alone"
 
 
 def fitted(data: Data, model: DPY = DPY(), **options: Any) -> np.ndarray:
@@ -30,10 +31,7 @@ def labellings(data: Data, truth: np.ndarray) -> Iterator[tuple[str, np.ndarray]
     yield "The default", result.labels
     starts = dict(zip(THRESHOLDS, contour_starts(graph, most, THRESHOLDS), strict=True))
     for threshold, start in starts.items():
-        yield (
-            f"No model: the starts alone, at their best threshold ({threshold})",
-            scene.paint(start),
-        )
+        yield f"{UNFITTED} (threshold {threshold})", scene.paint(start)
     yield "One start, and no simplification", fitted(data, init=starts[0.29])
     for name in scene.counts:
         others = [other for other in scene.counts if other != name]
@@ -62,8 +60,8 @@ def main() -> None:
     for path, people in bsds_examples(bsds_parser(__doc__).parse_args()):
         for name, labels in labellings(dpyseg.preprocess(path), people[0]):
             table.add(name, labels, people)
-    starts = sorted((name for name in table.names if "alone" in name), key=table.covering)
-    table.print(name for name in table.names if name not in starts[:-1])
+    table.keep_best(UNFITTED)
+    table.print(table.names)
 
 
 if __name__ == "__main__":

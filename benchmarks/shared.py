@@ -62,6 +62,12 @@ class RegionScores:
     def covering(self, name: str) -> float:
         return pool(self._scores[name]).covering
 
+    def keep_best(self, prefix: str) -> None:
+        """Of the methods whose names start with `prefix`, keep the one with the best covering."""
+        settings = sorted((n for n in self.names if n.startswith(prefix)), key=self.covering)
+        for name in settings[:-1]:
+            del self._scores[name], self._segments[name]
+
     def print(self, names: Iterable[str]) -> None:
         rows = (
             [n, *(f"{x:.3f}" for x in pool(self._scores[n])), f"{np.mean(self._segments[n]):.1f}"]
