@@ -27,6 +27,8 @@ MOST_OVERWEIGHT = 1.5
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check, with a sentence that explains it."""
+
     check: str
     status: Literal["ok", "problem", "not checked", "note"]
     message: str
@@ -34,7 +36,7 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """Index it by a check's name."""
+    """The findings of `Fit.diagnose`. Index it by the name of a check."""
 
     findings: tuple[Finding, ...]
     #: A verdict on importance sampling only. It has no part in `ok`.

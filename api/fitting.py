@@ -71,8 +71,8 @@ def fit(  # type: ignore[misc]
 
     Returns
     -------
-    SegmentationFit or TopicFit
-        The second is for a topic model.
+    Fit
+        A `TopicFit` for a topic model, and a `SegmentationFit` for any other.
 
     Warns
     -----

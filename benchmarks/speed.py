@@ -37,7 +37,7 @@ Task = Callable[[], Any]
 def beside_peers(images: list[np.ndarray], extractor: dpyseg.Extractor) -> None:
     methods: dict[str, Callable[[np.ndarray], Any]] = {
         "scikit-image `slic(400, compactness=30)` + `cut_normalized`": skimage_normalized_cuts,
-        "scikit-image `felzenszwalb(500, 0.8, 500)`": lambda x: felzenszwalb(x, 500, 0.8, 500),
+        "scikit-image `felzenszwalb(500, 0.8, 1500)`": lambda x: felzenszwalb(x, 500, 0.8, 1500),
         "`segment`": lambda x: dpyseg.segment(x).labels,
         "`segment(pretrained=True)`": lambda x: dpyseg.segment(x, pretrained=True).labels,
         "RLDA features, at 300×200": extractor,

@@ -61,6 +61,7 @@ class Model(ABC):
 
     #: The prior on the sizes of an image's regions.
     sticks: PitmanYor = PitmanYor()
+    #: The prior on the word probabilities of each region or category.
     appearance: Appearance = Appearance()
     #: The names of the histograms to observe. None observes all that the data has.
     histograms: Sequence[str] | None = None

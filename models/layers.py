@@ -52,6 +52,7 @@ class _InitialValues(Messenger):
 class LayeredModel(Model):
     """A model whose regions come from layers: a superpixel joins the first under its threshold."""
 
+    #: The covariance of each layer between superpixels.
     kernel: Kernel = ContourKernel()
     #: Sample each layer's value u at every superpixel, as the thesis does, in place of its
     #: weights w. The model is the same; the thesis's guide needs this form.

@@ -110,7 +110,8 @@ def _add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_images(parser: argparse.ArgumentParser, out: str | None = None) -> None:
-    parser.add_argument("inputs", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
+    images = "image files, or folders that are searched with their subfolders"
+    parser.add_argument("inputs", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER", help=images)
     if out:
         parser.add_argument("--out", type=Path, required=True, metavar="DIR", help=f"gets {out}")
 

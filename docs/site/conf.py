@@ -10,6 +10,7 @@ from importlib.metadata import version as installed_version
 from pathlib import Path
 
 from sphinx.application import Sphinx
+from sphinx.pycode import ModuleAnalyzer
 
 sys.path.insert(0, str(Path(__file__).parent))
 
@@ -87,5 +88,9 @@ def add_index_page(app: Sphinx, error: Exception | None) -> None:
 
 
 def setup(app: Sphinx) -> None:
+    # The overloads of `fit` serve type checkers, and would hide its options and their defaults.
+    fitting = ModuleAnalyzer.for_module("dpyseg.api.fitting")
+    fitting.analyze()
+    fitting.overloads.clear()
     app.connect("source-read", add_toctrees)
     app.connect("build-finished", add_index_page)
