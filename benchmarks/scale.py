@@ -24,14 +24,14 @@ def main() -> None:
         "--every", type=int, default=12, help="time scikit-image on every n-th image"
     )
     options = parser.parse_args()
-    first = list(find_images(options.folders[:1]).values())
+    first = list(find_images(options.folders[:1]))
     each = fmean(
         timed(skimage_normalized_cuts, read_image(path))[1] for path in first[:: options.every]
     )
     print(f"scikit-image: {each:.2f} s an image, so {each * len(first):.0f} s for the first folder")
     rows = []
     for folder in options.folders:
-        paths = list(find_images([folder]).values())
+        paths = list(find_images([folder]))
         with tempfile.TemporaryDirectory() as out:
             seconds, megabytes = run_command("discover", folder, "--out", out)
             disk = sum(path.stat().st_size for path in Path(out, "cache").rglob("*.npz"))

@@ -10,7 +10,7 @@ from scipy.io import savemat
 
 import dpyseg
 from dpyseg.api.cli.main import main
-from dpyseg.api.files.finding import find_images
+from dpyseg.api.files.finding import find_images, name_images
 from dpyseg.api.files.writing import atomically
 
 PIXELS, TRUTH = (array[::2, ::2] for array in layered_picture())
@@ -60,12 +60,8 @@ def test_an_unreadable_image_gets_one_line_and_the_others_finish(tmp_path, capsy
 def test_results_never_clash_and_are_never_read_as_input(tmp_path, capsys):
     for name in ("x/a.jpg", "x/a.png", "y/A.jpg", "y/b.jpg"):
         save(tmp_path / name)
-    assert list(find_images([tmp_path / "x", tmp_path / "y", tmp_path / "y/b.jpg"])) == [
-        "a.jpg",
-        "a.png",
-        "A.jpg-2",
-        "b",
-    ]
+    found = find_images([tmp_path / "x", tmp_path / "y", tmp_path / "y/b.jpg"])
+    assert list(name_images(found)) == ["a.jpg", "a.png", "A.jpg-2", "b"]
     for _ in range(2):
         assert run("segment", tmp_path / "x", "--out", tmp_path / "x") == 0
     assert sorted(path.name for path in (tmp_path / "x/labels").iterdir()) == [

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -82,19 +83,19 @@ def test_an_ended_run_leaves_whole_results_and_no_workers(folder, album, ending)
 
 
 def test_a_full_disk_keeps_what_was_finished(folder, monkeypatch, capsys):
-    save = Image.Image.save
+    replace = Path.replace
 
-    def filling(image, file, *arguments, **options):
-        if stamps(folder) and arguments == ("PNG",):
-            file.write(b"half")
+    def filling(partial, target):
+        if stamps(folder) and target.suffix == ".png":
             raise OSError(errno.ENOSPC, "No space left on device")
-        save(image, file, *arguments, **options)
+        replace(partial, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Image.Image, "save", filling)
+        patch.setattr(Path, "replace", filling)
         assert run(folder, "--jobs", "1") == 1
     assert "1.png: No space left" in capsys.readouterr().err
-    assert list(summary(folder)) == ["0"] and not list((folder / "out").rglob(".*"))
+    assert [name for name, entry in summary(folder).items() if "labels" in entry] == ["0"]
+    assert not list((folder / "out").rglob(".*"))
     assert redone(folder) == ["1", "2"]
 
 

@@ -3,19 +3,18 @@
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from dpyseg.analysis.comparison import check_request, compare
+from dpyseg.api.cli.batch import Batch, Outcome
 from dpyseg.api.discover.run import SUPERPIXEL_COUNT, discover
-from dpyseg.api.files.finding import find_images
-from dpyseg.api.files.hashes import digest_of
-from dpyseg.api.files.results import Outcome, Results
+from dpyseg.api.discover.tasks import category_entry
+from dpyseg.api.files.finding import find_images, name_images
+from dpyseg.api.files.hashes import archive_digest, cache_key
 from dpyseg.api.files.writing import say
 from dpyseg.api.loading import load
 from dpyseg.api.segmentation import segment
@@ -28,6 +27,7 @@ from dpyseg.models import DPY, HPY, MultiImageDPY, SquaredExponential
 from dpyseg.preprocessing import NormalizedCuts, Watershed, preprocess
 from dpyseg.preprocessing.checks import check_device, check_seed
 from dpyseg.preprocessing.images.reading import Pixels
+from dpyseg.preprocessing.pretrained import pretrained_features
 
 SUPERPIXELS = {"watershed": Watershed, "ncut": NormalizedCuts}
 
@@ -43,8 +43,9 @@ def segment_files(
     DPY(detail=settings["detail"])
     check_seed(settings["seed"])
     work = partial(_segment, uncertainty, settings, check_device(device))
-    results = Results(out, "segments", work, settings | {"uncertainty": uncertainty})
-    return results.run(inputs, "Segmented", jobs if device == "cpu" else jobs or 1)
+    key = cache_key(settings, uncertainty, pretrained_features(settings["pretrained"]), fitted=True)
+    batch = Batch(work, key, ("boundaries", "uncertainty") * uncertainty)
+    return batch.run(inputs, out, jobs if device == "cpu" else jobs or 1)
 
 
 def _segment(uncertainty: bool, settings: dict[str, Any], device: Any, pixels: Pixels) -> Outcome:
@@ -55,7 +56,7 @@ def _segment(uncertainty: bool, settings: dict[str, Any], device: Any, pixels: P
     if uncertainty:
         maps = {"boundaries": result.boundary_probability, "uncertainty": result.uncertainty}
     found = {"segments": result.count, "elbo": round(fit.elbo, 1), "converged": fit.converged}
-    return Outcome(fit, result.assignments, found | settings, maps)
+    return Outcome(fit.data[0], result.assignments, found | settings | {"notes": fit.notes}, maps)
 
 
 def label_files(model: Path, inputs: Sequence[Path], out: Path, jobs: int | None) -> int:
@@ -63,21 +64,23 @@ def label_files(model: Path, inputs: Sequence[Path], out: Path, jobs: int | None
     collection = saved.collection if isinstance(saved, SegmentationFit) else saved
     if not isinstance(collection, Collection):
         raise ValueError(f"{model} holds no categories: make one with dpyseg discover")
-    results = Results(
-        out, "categories", partial(_label, collection, str(model)), {"model": digest_of(model)}
+    batch = Batch(
+        partial(_label, collection, str(model)),
+        cache_key(collection, fitted=True),
+        model_digest=archive_digest(model),
     )
-    return results.run(inputs, "Labelled", jobs)
+    return batch.run(inputs, out, jobs)
 
 
 def _label(collection: Collection, model: str, pixels: Pixels) -> Outcome:
     fit = collection.fit(pixels)
     categories = fit.class_probs()[0].argmax(1)
-    entries = {"model": model, "categories": np.unique(categories).tolist()}
-    return Outcome(replace(fit, notes=[]), categories, entries)
+    entry = {"model": model, **category_entry(fit.data[0], categories), "notes": []}
+    return Outcome(fit.data[0], categories, entry)
 
 
 def discover_files(inputs: Sequence[Path], out: Path, jobs: int | None, **options: Any) -> int:
-    images = find_images(inputs, out)
+    images = name_images(find_images(inputs, out))
     options["superpixels"] = SUPERPIXELS[options["superpixels"]](SUPERPIXEL_COUNT)
     options["jobs"] = default_jobs(len(images)) if jobs is None else jobs
     with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
@@ -111,7 +114,7 @@ def compare_files(
         "thesis-guide": (DPY(detail=detail, kernel=SquaredExponential()), ThesisGuide),
     }
     check_seed(seed)
-    paths, method = find_images(inputs).values(), SUPERPIXELS[superpixels]()
+    paths, method = find_images(inputs), SUPERPIXELS[superpixels]()
     data = preprocess(paths, superpixels=method, pretrained=pretrained, seed=seed)
     data = data.to(check_device(device))
     check_request(data, seeds, held_out)

@@ -1,6 +1,7 @@
 """The `dpyseg` command. Work is imported only once it is asked for, so that `--help` is quick."""
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,9 @@ COMPARED = ("dpy", "hpy", "multi-image-dpy", "distance-dpy", "thesis-guide")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):  # a console may lack the letters of a file's name
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     try:
@@ -23,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         cause = f"{error.filename or 'cannot write'}: {error.strerror or error}"
         print(f"dpyseg: {cause}", file=sys.stderr)
+    except MemoryError:
+        print("dpyseg: there is not enough memory", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     return 1
@@ -97,7 +103,7 @@ def _add_features(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, help="the file that features fit wrote")
     _add_images(extract)
     add("--out", type=Path, required=True, metavar="FILE.npz", help="gets features and paths")
-    add("--step", type=int, default=1, help="2 is four times as fast, and less accurate; default 1")
+    add("--step", type=int, help="2 is four times as fast, and less accurate; default as saved")
     _add_device(extract)
 
 

@@ -21,6 +21,7 @@ from dpyseg.api.files.archive import (
     under,
     write_archive,
 )
+from dpyseg.api.files.hashes import unchanged
 from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.minibatch.global_step import TrainingState
 from dpyseg.preprocessing import Data, Vocabulary, preprocess
@@ -32,7 +33,8 @@ class NamedImage(NamedTuple):
 
     name: str
     source: ImageSource
-    digest: str
+    digest: str = ""
+    assignments: str = ""  #: in hexadecimal, its superpixels' categories, if a run has found them
 
 
 def cached(path: Path, make: Callable[[], dict[str, Any]]) -> Arrays:
@@ -53,7 +55,8 @@ class SceneCache:
 
     def __call__(self, item: NamedImage) -> Data:
         def make() -> dict[str, Any]:
-            return scene_arrays(preprocess(item.source, vocabulary=self.vocabulary)[0])
+            with unchanged(item.source, item.digest):
+                return scene_arrays(preprocess(item.source, vocabulary=self.vocabulary)[0])
 
         path = self.folder / item.digest[:2] / f"{item.digest}.npz"
         return Data([scene_from(cached(path, make))], self.vocabulary)

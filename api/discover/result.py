@@ -1,6 +1,8 @@
 """What `discover` returns."""
 
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +13,12 @@ import numpy as np
 from dpyseg.analysis.report import Category, ReportImage, report
 from dpyseg.api.discover import tasks
 from dpyseg.api.discover.cache import NamedImage, SceneCache
+from dpyseg.api.files.folder import REPORT
+from dpyseg.api.files.hashes import unchanged
+from dpyseg.api.files.seals import sealed
 from dpyseg.api.files.writing import atomically
 from dpyseg.api.segmentation_fit import Collection
-from dpyseg.preprocessing import Picture
+from dpyseg.preprocessing import ImageError, Picture
 from dpyseg.preprocessing.images.reading import name_of
 
 TYPICAL_REGIONS, OVERLAYS = 6, 60  # in the report
@@ -63,21 +68,29 @@ class Discovery:
 
     def write_report(self, path: str | os.PathLike) -> None:
         """One HTML page: each category with its typical regions, and overlays of some images."""
+        with atomically(Path(path)) as file:
+            file.write(sealed(self.report(), REPORT))
+
+    def report(self) -> bytes:
+        """The page that `write_report` writes."""
         typicality = np.stack([image.typicality for image in self.labelled], 1)
         categories = []
         for k, share in self.shares.items():
             occurs = int((typicality[k] > 0).sum())
             best = np.argsort(-typicality[k], kind="stable")[: min(TYPICAL_REGIONS, occurs)]
-            categories.append(Category(k, share, occurs, map(self._shown, best)))
+            categories.append(Category(k, share, occurs, self._shown(best)))
         gallery = np.unique(np.linspace(0, len(self.items) - 1, OVERLAYS).round().astype(int))
-        page = report(categories, map(self._shown, gallery), len(self.items), self.errors.values())
-        with atomically(Path(path)) as file:
-            file.write(page.encode(errors="replace"))
+        page = report(categories, self._shown(gallery), len(self.items), self.errors.values())
+        return page.encode(errors="replace")
 
-    def _shown(self, number: int) -> ReportImage:
-        item = self.items[number]
-        categories = self.scenes(item)[0].graph.spread(self.labelled[number].categories)
-        return ReportImage(item.name, Picture.read(item.source).rgb, categories)
+    def _shown(self, numbers: np.ndarray) -> Iterator[ReportImage]:
+        """These images, without any that have since been deleted or changed."""
+        for number, item in ((number, self.items[number]) for number in numbers):
+            with suppress(ImageError, MemoryError):
+                with unchanged(item.source, item.digest):
+                    rgb = Picture.read(item.source).rgb
+                categories = self.scenes(item)[0].graph.spread(self.labelled[number].categories)
+                yield ReportImage(item.name, rgb, categories)
 
     def __repr__(self) -> str:
         return f"Discovery({len(self.shares)} categories in {len(self.items)} images)"

@@ -1,7 +1,6 @@
 """`discover`: the categories that a collection of images shares."""
 
 import os
-import time
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,11 +12,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from dpyseg.api.discover import tasks
+from dpyseg.api.discover.cache import NamedImage
 from dpyseg.api.discover.result import Discovery
 from dpyseg.api.discover.stages import Stages
-from dpyseg.api.files.finding import find_images
+from dpyseg.api.files.finding import FoundImages, check_names, find_images, name_images
+from dpyseg.api.files.folder import MODEL, REPORT, ResultFolder, open_folder
 from dpyseg.api.files.hashes import cache_key
-from dpyseg.api.files.writing import check_results, remove_partial_files, write_json
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.api.workers import workers
 from dpyseg.inference.minibatch.global_step import Schedule
@@ -112,44 +112,58 @@ def discover(
     check_methods(superpixels, features)
     for name, value in {"batch_size": batch_size, "batches": batches, "jobs": jobs}.items():
         check_count(name, value, 10**6)
-    folder = None if out is None else Path(out).absolute()
-    named, started = _named(images, folder), time.time()
-    if folder:
-        check_results(folder, named, "categories")
+    path = None if out is None else Path(out).absolute()
+    items = [NamedImage(*named) for named in _named(images, path).items()]
     if features is None and pretrained:
         features = ()  # beside pretrained words, the others only blur the categories
     elif features is None:
         features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
     features = (*features, *pretrained_features(pretrained))
-    with ExitStack() as cleanup, workers(client, min(jobs, len(named))) as mapper:
-        cache = Path(folder / "cache" if folder else cleanup.enter_context(TemporaryDirectory()))
-        cache.mkdir(parents=True, exist_ok=True)
-        stages = Stages(mapper, cache, seed, progress)
-        items = stages.each("", tasks.identify, list(named.items()))
-        scenes = stages.scenes(items, superpixels, features)
-        items = stages.each("Preprocessing", partial(tasks.prepare, scenes), items)
+    notes: list[str] = []
+    with ExitStack() as cleanup, ExitStack() as stack:
+        folder = (
+            stack.enter_context(open_folder(path, "categories", notes.append)) if path else None
+        )
+        if folder:
+            folder.check_free([item.name for item in items], ["labels"], MODEL, REPORT)
+        cache = Path(path / "cache" if path else cleanup.enter_context(TemporaryDirectory()))
+        mapper = stack.enter_context(workers(client, min(jobs, len(items))))
+        stages, given = Stages(mapper, cache, seed, progress), items
+        items = [item._replace(digest=d) for item, d in stages.each("", tasks.identify, items)]
         schedule = Schedule(len(items), batch_size, batches, seed)
+        contents = {item.name: item.digest for item in items}
+        request = cache_key(declared, superpixels, features, schedule, contents, fitted=True)
+        if folder and folder.summary.get("request") != request:
+            folder.check_unedited()
+        scenes = stages.scenes(items, superpixels, features)
+        list(stages.each("Preprocessing", partial(tasks.prepare, scenes), stages.usable(items)))
         state = stages.train(items, scenes, declared, schedule)
         collection = Collection(declared, scenes.vocabulary, state.shared, seed)
-        run = cache_key(scenes.folder.name, collection, state.shared.words.tolist(), fitted=True)
-        label = partial(tasks.label, scenes, collection, folder and folder / "labels", run)
-        labelled = stages.each("Labels", label, items)
-        items = [item for item in items if item.name not in stages.errors]
-        result = Discovery(collection, items, labelled, stages.errors, state.history, scenes)
+        labelled = stages.label(items, scenes, collection, folder, request)
+        result = Discovery(
+            collection, stages.usable(items), labelled, stages.errors, state.history, scenes
+        )
+        if folder:
+            _finish(folder, result, given)
         weakref.finalize(result, cleanup.pop_all().close)  # `labels` reads the cache
-    if folder:
-        remove_partial_files(folder, before=started)
-        for name in result.errors:  # the labels of what the file used to hold
-            if isinstance(source := named[name], Path) and source.exists():
-                (folder / "labels" / f"{name}.png").unlink(missing_ok=True)
-        result.write_report(folder / "report.html")
-        write_json(folder / "summary.json", result.summary())
-        result.save(folder / "model.npz")
-    for message in result.errors.values():
+    for message in dict.fromkeys([*result.errors.values(), *notes]):
         warnings.warn(message, FitWarning, stacklevel=2)
     if len(result.shares) == declared.category_truncation > 1:
         warnings.warn("ran out of categories: raise category_truncation", FitWarning, stacklevel=2)
     return result
+
+
+def _finish(folder: ResultFolder, result: Discovery, given: list[NamedImage]) -> None:
+    """Write what describes the whole collection, and why some images are not in it."""
+    folder.flush()
+    for name in folder.images.keys() - folder.results.keys():  # the errors of earlier runs
+        del folder.images[name]
+    for item in given:
+        if item.name in result.errors:
+            folder.fail(item.name, item.source, result.errors[item.name])
+    folder.summary |= {"shares": result.shares, "history": result.history}
+    folder.flush()
+    folder.write(REPORT, result.report())
 
 
 def _named(images: Images, out: Path | None) -> dict[str, ImageSource]:
@@ -157,13 +171,12 @@ def _named(images: Images, out: Path | None) -> dict[str, ImageSource]:
     named: dict[str, Any]
     if isinstance(images, Mapping):
         named = dict(images)
-        for name in named:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise ValueError(f"the name {name!r} would lead out of the output folder")
+        if not isinstance(images, FoundImages):
+            check_names(list(named))
     else:
         sources: list[Any] = [images] if isinstance(images, ImageSource) else list(images)
-        if all(isinstance(source, str | os.PathLike) for source in sources):
-            named = find_images([Path(source) for source in sources], out)
+        if sources and all(isinstance(source, str | os.PathLike) for source in sources):
+            named = name_images(find_images([Path(source) for source in sources], out))
         else:
             named = {str(number): source for number, source in enumerate(sources)}
     if not named:

@@ -1,7 +1,9 @@
 """The stages of `discover`, as the driver runs them."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,20 @@ from dpyseg.api.discover.cache import (
     load_checkpoint,
     save_checkpoint,
 )
+from dpyseg.api.files.folder import ResultFolder
 from dpyseg.api.files.hashes import cache_key
-from dpyseg.api.workers import Mapper
+from dpyseg.api.segmentation_fit import Collection
+from dpyseg.api.workers import Failure, Mapper
 from dpyseg.inference.minibatch.global_step import Schedule, TrainingState
 from dpyseg.inference.minibatch.local_step import check_shareable, shared_prior
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.isolation import single_threaded
 from dpyseg.preprocessing import Feature, ImageError, Superpixels, Vocabulary
 from dpyseg.preprocessing.vocabulary import EXAMPLE_IMAGES
+
+
+class _LostImages(Exception):
+    """A stage lacks some of its images, so its result would depend on chance."""
 
 
 class Stages:
@@ -35,40 +43,81 @@ class Stages:
         self.mapper, self.cache, self.seed, self.progress = mapper, cache, seed, progress
         self.errors: dict[str, str] = {}
 
-    def each(self, stage: str, task: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """What a task gives for each image that can be read. The others go into `errors`."""
-        done, results = self.mapper(partial(_or_error, task), items), []
-        bar = tqdm(done, stage, len(items), unit="image", disable=not (self.progress and stage))
-        for result, (name, *_) in zip(bar, items, strict=True):
-            if isinstance(result, ImageError):
-                self.errors[name] = str(result)
+    def each(
+        self, stage: str, task: Callable[[NamedImage], Any], items: Sequence[NamedImage]
+    ) -> Iterator[tuple[NamedImage, Any]]:
+        """Each image with what a task gives for it. One for which it fails goes into `errors`."""
+        quiet = not (self.progress and stage)
+        bar = tqdm(self.mapper(task, items), stage, len(items), unit="image", disable=quiet)
+        for result, item in zip(bar, items, strict=True):
+            if isinstance(result, Failure):
+                self.errors[item.name] = result.message(item.source, item.name)
             else:
-                results.append(result)
-        return results
+                yield item, result
+
+    def usable(self, items: Sequence[NamedImage]) -> list[NamedImage]:
+        """The images for which nothing has failed so far."""
+        if good := [item for item in items if item.name not in self.errors]:
+            return good
+        raise ImageError(f"no image could be read: {next(iter(self.errors.values()))}")
 
     def scenes(
         self, items: list[NamedImage], superpixels: Superpixels, features: tuple[Feature, ...]
     ) -> SceneCache:
         """Learn the vocabulary, unless it is cached."""
         # Choosing examples by their hashes keeps most choices when a few images come or go.
-        ranked = sorted(items, key=lambda item: item.digest)
-        digests = [item.digest for item in ranked[:EXAMPLE_IMAGES]]
+        examples = sorted(self.usable(items), key=lambda item: item.digest)[:EXAMPLE_IMAGES]
 
         def learn() -> dict[str, Any]:
-            for first in range(0, len(ranked), EXAMPLE_IMAGES):
-                examples = ranked[first : first + EXAMPLE_IMAGES]
-                task = partial(tasks.sample, features, len(examples), self.seed)
-                if samples := self.each("Words", task, examples):
-                    rng = np.random.default_rng(self.seed)
-                    return dict(Vocabulary.learn(superpixels, features, samples, rng).centres)
-            raise ImageError(f"no image could be read: {next(iter(self.errors.values()))}")
+            task = partial(tasks.sample, features, len(examples), self.seed)
+            samples, rng = self._all("Words", task, examples), np.random.default_rng(self.seed)
+            return dict(Vocabulary.learn(superpixels, features, samples, rng).centres)
 
-        centres = cached(self.cache / f"words-{cache_key(features, self.seed, digests)}.npz", learn)
+        key = cache_key(features, self.seed, [item.digest for item in examples])
+        try:
+            centres = cached(self.cache / f"words-{key}.npz", learn)
+        except _LostImages:
+            return self.scenes(items, superpixels, features)
         words = hashlib.sha256(b"".join(x.tobytes() for x in centres.values())).hexdigest()
         folder = self.cache / f"scenes-{cache_key(superpixels, features, words)}"
         return SceneCache(folder, Vocabulary(superpixels, features, centres))
 
     def train(
+        self, items: list[NamedImage], scenes: SceneCache, model: HierarchicalModel, plan: Schedule
+    ) -> TrainingState:
+        """Learn the categories. If an image is lost on the way, begin again without it."""
+        while True:
+            items = self.usable(items)
+            with suppress(_LostImages):
+                return self._train(items, scenes, model, replace(plan, images=len(items)))
+
+    def label(
+        self,
+        items: list[NamedImage],
+        scenes: SceneCache,
+        collection: Collection,
+        folder: ResultFolder | None,
+        request: str,
+    ) -> list[tasks.LabelledImage]:
+        """Fit each image once more. A folder first gets the model, and then the missing labels."""
+        items, record, wanted = self.usable(items), None, set()
+        if folder:
+            digest = folder.write_model(collection, request)
+            record = {"key": cache_key(request, digest), "model_digest": digest}
+            sources = {item.name: item.source for item in items}
+            digests = {item.name: item.digest for item in items}
+            wanted = set(folder.plan(sources, record["key"], digests.get))
+            for number, item in enumerate(items):
+                if item.name not in wanted and (known := folder.record(item.name)):
+                    items[number] = item._replace(assignments=known.get("assignments", ""))
+        found, task = [], partial(tasks.label, scenes, collection, record)
+        for item, (labelled, result) in self.each("Labels", task, items):
+            found.append(labelled)
+            if folder and item.name in wanted:
+                folder.store(item.name, result)
+        return found
+
+    def _train(
         self,
         items: list[NamedImage],
         scenes: SceneCache,
@@ -84,7 +133,7 @@ class Stages:
         for number in tqdm(range(done, total), "Categories", total, initial=done, disable=quiet):
             epoch, members = schedule.batch(number)
             visit = partial(tasks.visit, scenes, model, state.shared, self.seed, epoch)
-            batch = list(self.mapper(visit, [items[index] for index in members]))
+            batch = self._all("", visit, [items[index] for index in members])
             with single_threaded():
                 state = state.advanced(batch, model.truncation, schedule)
             save_checkpoint(checkpoint, state)
@@ -99,16 +148,15 @@ class Stages:
     ) -> TrainingState:
         sample = schedule.sample()
         survey = partial(tasks.survey, scenes, model, self.seed)
-        found = self.each("Regions", survey, [items[index] for index in sample])
+        found = self._all("Regions", survey, [items[index] for index in sample])
         regions = dict(zip(sample, found, strict=True))
         with single_threaded():
             totals = torch.cat(list(regions.values())).sum(0) * (len(items) / len(sample))
             prior = shared_prior(model, check_shareable(model, scenes(items[0])), totals)
             return TrainingState.begin(prior, regions, model.truncation, schedule)
 
-
-def _or_error(task: Callable[[Any], Any], item: Any) -> Any:
-    try:
-        return task(item)
-    except ImageError as error:
-        return error
+    def _all(self, stage: str, task: Callable[[Any], Any], items: list[NamedImage]) -> list[Any]:
+        results = [result for _, result in self.each(stage, task, items)]
+        if len(results) < len(items):
+            raise _LostImages
+        return results

@@ -1,25 +1,23 @@
 """The work that `discover` does on one image. Any process can do it, and do it again."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from dpyseg.api.discover.cache import NamedImage, SceneCache
-from dpyseg.api.files.hashes import digest_of
-from dpyseg.api.files.writing import label_record, write_labels
+from dpyseg.api.files.hashes import digest_of, unchanged
+from dpyseg.api.files.image_results import ImageResult
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.minibatch.local_step import ImageStatistics, first_regions, local_statistics
 from dpyseg.inference.search.grouping import Evidence
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.tracing.reading import structure_of
-from dpyseg.preprocessing import Feature, Picture, Scene, read_image
-from dpyseg.preprocessing.images.reading import ImageSource
+from dpyseg.preprocessing import Feature, ImageError, Picture, Scene, read_image
 from dpyseg.preprocessing.vocabulary import Descriptors, describe, sample_descriptors
 
 
@@ -37,18 +35,19 @@ def seed_of(seed: int, digest: str, epoch: int | None = None) -> int:
     return int(hashlib.sha256(f"{seed} {digest} {epoch}".encode()).hexdigest()[:15], 16)
 
 
-def identify(named: tuple[str, ImageSource]) -> NamedImage:
-    return NamedImage(*named, digest_of(named[1]))
+def identify(item: NamedImage) -> str:
+    return digest_of(item.source)
 
 
 def sample(features: Sequence[Feature], images: int, seed: int, item: NamedImage) -> Descriptors:
     rng = np.random.default_rng(seed_of(seed, item.digest))
-    return sample_descriptors(features, describe(features, Picture.read(item.source)), images, rng)
+    with unchanged(item.source, item.digest):
+        picture = Picture.read(item.source)
+    return sample_descriptors(features, describe(features, picture), images, rng)
 
 
-def prepare(scenes: SceneCache, item: NamedImage) -> NamedImage:
+def prepare(scenes: SceneCache, item: NamedImage) -> None:
     scenes(item)
-    return item
 
 
 def survey(scenes: SceneCache, model: HierarchicalModel, seed: int, item: NamedImage) -> Tensor:
@@ -68,23 +67,38 @@ def visit(
 
 def painted(scene: Scene, categories: np.ndarray, item: NamedImage) -> np.ndarray:
     """At the input's size. The cache holds no pixels, so a large image is read again."""
-    shrunk = scene.size != scene.graph.index.shape
-    return scene.paint(categories, read_image(item.source) if shrunk else None)
+    if scene.size == scene.graph.index.shape:
+        return scene.paint(categories)
+    with unchanged(item.source, item.digest):
+        rgb = read_image(item.source)
+    if rgb.shape[:2] != scene.size:
+        raise ImageError(f"{item.name}: it changed while it was in use")
+    return scene.paint(categories, rgb)
+
+
+def category_entry(scene: Scene, categories: np.ndarray) -> dict[str, Any]:
+    """For the summary: the categories in an image, and their shares of it."""
+    shares = np.bincount(categories, scene.graph.areas / scene.graph.areas.sum())
+    present = np.unique(categories).tolist()
+    return {"categories": present, "shares": {str(k): round(shares[k].item(), 4) for k in present}}
 
 
 def label(
-    scenes: SceneCache, collection: Collection, folder: Path | None, run: str, item: NamedImage
-) -> LabelledImage:
-    """A label file carries its categories, and a hash of its image and its `run`, to resume by."""
-    data, key = scenes(item), f"{run} {item.digest}"
-    record = (folder and label_record(folder / f"{item.name}.png")) or {}
-    if record.get("key") == key:
-        categories = np.frombuffer(bytes.fromhex(record["categories"]), np.uint8)
+    scenes: SceneCache, collection: Collection, record: dict[str, Any] | None, item: NamedImage
+) -> tuple[LabelledImage, ImageResult | None]:
+    """An image's categories and, given the start of its `record`, its label file.
+
+    The record carries the categories, so that a later run need not fit the image again.
+    """
+    data, result = scenes(item), None
+    if item.assignments:
+        categories = np.frombuffer(bytes.fromhex(item.assignments), np.uint8)
     else:
         categories = collection.fit_data(data).class_probs()[0].argmax(1).astype(np.uint8)
-        if folder:
-            text = json.dumps({"key": key, "categories": categories.tobytes().hex()})
-            write_labels(folder / f"{item.name}.png", painted(data[0], categories, item), text)
+        if record:
+            own = {"digest": item.digest, "assignments": categories.tobytes().hex()}
+            own |= category_entry(data[0], categories) | record
+            result = ImageResult.of(item.name, {"labels": painted(data[0], categories, item)}, own)
     words, areas = collection.shared.words.numpy(), data[0].graph.areas
     shares = np.bincount(categories, areas / areas.sum(), len(words))
     evidence = Evidence.of(structure_of(collection.model, data).images[0])
@@ -93,4 +107,4 @@ def label(
     here = counts / counts.sum(1, keepdims=True).clip(1e-12)
     likeness = np.sqrt(here * words / words.sum(1, keepdims=True)).sum(1)
     typicality = likeness * np.minimum(shares, 0.2) ** 0.25
-    return LabelledImage(categories, shares.astype(np.float32), typicality.astype(np.float32))
+    return LabelledImage(categories, shares.astype("f4"), typicality.astype("f4")), result

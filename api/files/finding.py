@@ -1,73 +1,149 @@
 """Finding the images that a command was given, and naming their results."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import json
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, count
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
-from dpyseg.api.files.writing import read_summary, result_folders
+from dpyseg.api.files.folder import SUBFOLDERS, SUMMARY
+from dpyseg.api.files.image_results import Entry, place_of
+from dpyseg.api.files.writing import record_in, say
 from dpyseg.preprocessing.images.decoding import open_image
 
 _FORMATS = "avif bmp gif heic heif hif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
 IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in _FORMATS.split())
 
 
-def find_images(
-    inputs: Sequence[Path], out: Path | None = None, earlier: Mapping[str, Path] | None = None
-) -> dict[str, Path]:
-    """The images among files and folders, each under a name of its own for its results.
+class FoundImages(dict[str, Path]):
+    """Files by the names that `name_images` gave them, which need no `check_names`."""
 
-    The name is the path within the folder, without the suffix. Where two would clash, with each
-    other or with the `earlier` images of the output folder, each keeps its suffix and then takes
-    a number. The output folder is not searched, and an image among its results is refused.
+
+def find_images(inputs: Sequence[Path], out: Path | None = None) -> dict[Path, Path]:
+    """The images among files and folders, each with its path within the folder that was given.
+
+    The output folder is not searched, and an image among its results is refused. A folder that
+    cannot be listed stands for itself, so that it gets one line as an unreadable image does.
     """
-    written = {folder.resolve() for folder in result_folders(out)} if out else set()
-    skipped = written | {out.resolve()} if out else written
+    written = {_real(out / name) for name in SUBFOLDERS} if out else set()
+    skipped = written | {_real(out)} if out else written
     found: dict[Path, tuple[Path, Path]] = {}
+    empty = []
     for given in inputs:
-        if given.is_dir():
-            files = [(path, path.relative_to(given)) for path in _walk(given, skipped)]
-            if not files:
-                raise ValueError(f"{given}: no images in this folder")
-        else:
-            files = [(given, Path(given.name))]
-        for path, relative in files:
-            if not written.isdisjoint(path.resolve().parents):
+        paths = list(_walk(given, skipped)) if os.path.isdir(given) else [given]
+        empty += [] if paths else [f"{given}: no images in this folder"]
+        for path in paths:
+            if not written.isdisjoint(_real(path).parents):
                 raise ValueError(f"{path} lies where results are written: choose another --out")
-            found.setdefault(path.parent.resolve() / path.name, (path, relative))
+            relative = Path(_real(given).name if os.path.isdir(given) else given.name)
+            relative = relative if path == given else path.relative_to(given)
+            found.setdefault(_real(path.parent) / path.name, (path, relative))
+    if not found:
+        raise ValueError(empty[0] if empty else "there must be at least one image")
+    for message in empty:
+        say(message)
+    return dict(found.values())
 
-    # Names are compared without case, as on macOS and Windows.
-    stems = Counter(own.with_suffix("").as_posix().casefold() for _, own in found.values())
-    owners = {name.casefold(): path for name, path in (earlier or {}).items() if path.exists()}
-    names: dict[str, Path] = {}
-    for path, relative in found.values():
-        stem, full = relative.with_suffix("").as_posix(), relative.as_posix()
-        source = path.resolve()
-        plain = stems[stem.casefold()] == 1 or owners.get(stem.casefold()) == source
-        choices = chain([stem] * plain, [full], (f"{full}-{number}" for number in count(2)))
-        free = (name for name in choices if owners.setdefault(name.casefold(), source) == source)
-        names[next(name for name in free if name not in names)] = path
-    return names
+
+def name_images(
+    found: Mapping[Path, Path],
+    earlier: Mapping[str, Entry] | None = None,
+    digest: Callable[[Path], str | None] = lambda path: None,
+) -> FoundImages:
+    """A name for each image's results: its path within the folder, without the suffix.
+
+    An image keeps the name of its `earlier` results, even if it has moved. Where a name would
+    clash with another image's, now or earlier, it keeps its suffix and then takes a number.
+    Names are compared without case, as on macOS and Windows.
+    """
+    earlier, names = earlier or {}, {}
+    related = defaultdict(list)  # the earlier names that each file's name could have led to
+    for name in earlier:
+        for base in {name, re.sub(r"-\d+$", "", name)}:
+            related[base.casefold()].append(name)
+    spellings = {p: (own.with_suffix("").as_posix(), own.as_posix()) for p, own in found.items()}
+
+    def unmoved(path: Path, entry: Entry) -> bool:
+        place = place_of(path)
+        folder = entry.get("source_folder", place.get("source_folder"))
+        return entry.get("source") == place["source"] and folder == place.get("source_folder")
+
+    def moved(path: Path, entry: Entry) -> bool:
+        if entry.get("digest", "") != digest(path):
+            return False
+        old = entry.get("source", os.path.realpath(path))  # a copy gets results of its own
+        return old == os.path.realpath(path) or digest(Path(old)) != digest(path)
+
+    taken: set[str] = set()
+    for belongs in (moved, unmoved):  # so two photographs that swap folders keep their results
+        for path, (stem, full) in spellings.items():
+            own = [name for name in related[stem.casefold()] if name.casefold() == stem.casefold()]
+            for name in own + related[full.casefold()]:
+                if path not in names and name not in taken and belongs(path, earlier[name]):
+                    names[path] = name
+                    taken.add(name)
+
+    stems = Counter(stem.casefold() for stem, _ in spellings.values())
+    taken = {name.casefold() for name in earlier}
+    for path, (stem, full) in spellings.items():
+        if path not in names:
+            plain = [stem] * (stems[stem.casefold()] == 1)
+            choices = chain(plain, [full], (f"{full}-{number}" for number in count(2)))
+            names[path] = next(name for name in choices if name.casefold() not in taken)
+            taken.add(names[path].casefold())
+    return FoundImages({names[path]: path for path in found})
+
+
+def check_names(names: Sequence[object]) -> None:
+    """Refuse names that, on any system, would leave the output folder or share a file."""
+    files: dict[str, object] = {}
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"the name of an image must be a string, not {name!r}")
+        path = PureWindowsPath(name)  # which takes both kinds of slash
+        if path.anchor or ".." in (part.rstrip(" ") for part in path.parts):
+            raise ValueError(f"the name {name!r} would lead out of the output folder")
+        if not path.name or path.as_posix() != name.replace("\\", "/") or "\0" in name:
+            raise ValueError(f"{name!r} cannot be the name of a file")
+        if (other := files.setdefault(path.as_posix().casefold(), name)) != name:
+            raise ValueError(f"the names {other!r} and {name!r} would share a file on some systems")
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `Path.resolve` raises on a link to itself
 
 
 def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
-    if read_summary(folder):  # an earlier run's results are no photographs
-        skipped = skipped | {each.resolve() for each in result_folders(folder)}
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            if path.resolve() not in skipped:
-                yield from _walk(path, skipped | {folder.resolve()})  # a link may lead back up
-        elif path.suffix.lower() in IMAGE_SUFFIXES or _is_misnamed_image(path):
-            yield path
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError:
+        yield folder
+        return
+    if _holds_results(folder):
+        skipped = skipped | {_real(folder / name) for name in SUBFOLDERS}
+    among_results = not set(folder.parts).isdisjoint(SUBFOLDERS)  # perhaps without their summary
+    for path in paths:
+        named_as_image = path.suffix.lower() in IMAGE_SUFFIXES
+        if os.path.isdir(path):
+            if _real(path) not in skipped:
+                yield from _walk(path, skipped | {_real(folder)})  # a link may lead back up
+        elif not os.path.exists(path):  # a link that leads nowhere, to an image or to a folder
+            yield from [path] * (named_as_image or not path.suffix)
+        elif os.path.isfile(path) and (named_as_image or _is_misnamed_image(path)):
+            yield from [path] * (not among_results or record_in(path) is None)
+
+
+def _holds_results(folder: Path) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads((folder / SUMMARY).read_bytes())["holds"] in ("segments", "categories")
+    return False
 
 
 def _is_misnamed_image(path: Path) -> bool:
     """Cameras' raw files begin as TIFF does, so a TIFF counts only if it has no suffix."""
-    with suppress(OSError, ValueError, SyntaxError):
-        if path.is_file():
-            with open_image(path) as image:
-                return image.format != "TIFF" or not path.suffix
+    with suppress(OSError, ValueError, SyntaxError), open_image(path) as image:
+        return image.format != "TIFF" or not path.suffix
     return False

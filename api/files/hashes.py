@@ -2,11 +2,15 @@
 
 import hashlib
 import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from dpyseg.api.files.archive import VERSION
+from dpyseg.api.files.archive import VERSION, read_archive
+from dpyseg.api.files.fingerprints import fingerprint
 from dpyseg.preprocessing.images.decoding import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 
@@ -19,10 +23,28 @@ def digest_of(image: ImageSource) -> str:
         content = repr(pixels.rgb.shape).encode() + pixels.rgb.tobytes() + mask
         return hashlib.sha256(content).hexdigest()
     try:
+        if not stat.S_ISREG(mode := os.stat(image).st_mode):
+            if stat.S_ISDIR(mode):
+                os.listdir(image)  # raises with the cause, if that is why it stands for itself
+            raise ImageError(f"{image}: it is not a file")
         with Path(image).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise ImageError(f"{image}: {error.strerror}") from error
+
+
+@contextmanager
+def unchanged(image: ImageSource, digest: str) -> Iterator[None]:
+    """Check afterwards that a file which the block has read still has the expected content."""
+    yield
+    if isinstance(image, str | os.PathLike) and digest_of(image) != digest:
+        raise ImageError(f"{image}: it changed while it was in use")
+
+
+def archive_digest(path: Path) -> str:
+    """Identifies a saved model by its header and arrays, however they were compressed."""
+    with read_archive(path) as content:
+        return fingerprint(content)
 
 
 @cache
@@ -37,4 +59,4 @@ def cache_key(*parts: object, fitted: bool = False) -> str:
     """A hash of some settings and the preprocessing's code or, for a `fitted` result, all of it."""
     rest = ("models", "guides", "inference", "api") if fitted else ()
     software = _software(("preprocessing", *rest))
-    return hashlib.sha256(repr((VERSION, software, parts)).encode()).hexdigest()[:32]
+    return fingerprint((VERSION, software, parts))

@@ -57,6 +57,7 @@ SECTIONS = {
         "docs/segmenting",
         "docs/uncertainty",
         "docs/discovering",
+        "docs/output-folders",
         "docs/recursive-lda",
         "docs/saving",
         "docs/preprocessing",

@@ -1,6 +1,8 @@
 """The patch features of a pretrained vision transformer. Needs the `pretrained` extra."""
 
+import hashlib
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,3 +57,9 @@ def load_transformer(name: str) -> Any:
             f"{name!r} is not a vision transformer: name one such as {DEFAULT_MODEL}"
         )
     return network.eval()
+
+
+def weights_digest(name: str) -> str:
+    """A hash of the files of a model in a folder, or the name of one on the hub."""
+    files = sorted(path for path in Path(name).glob("*") if path.is_file())
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files) + name.encode()).hexdigest()

@@ -1,0 +1,56 @@
+"""Seals, by which dpyseg knows a file that it wrote and that nobody has changed since.
+
+A seal is a checksum of the file's bytes and of its role, such as ``labels/a.png``. It stands at the
+end of the file, in a place that its format allows. So the knowledge needs no index that a killed
+run could leave behind, and a file that was edited, or copied to another name, is the user's.
+"""
+
+import hashlib
+import struct
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+SEAL = b"dpyseg-seal"
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+
+
+def _png_ending(text: bytes) -> bytes:
+    chunk = b"tEXt" + text.replace(b" ", b"\0")
+    return struct.pack(">I", len(text)) + chunk + struct.pack(">I", zlib.crc32(chunk)) + _PNG_END
+
+
+#: For each format, how a plain file ends, and how it ends with a comment that holds some text.
+_ENDINGS: dict[str, tuple[bytes, Callable[[bytes], bytes]]] = {
+    ".png": (_PNG_END, _png_ending),
+    ".jpg": (b"\xff\xd9", lambda x: b"\xff\xfe" + struct.pack(">H", len(x) + 2) + x + b"\xff\xd9"),
+    ".npz": (b"\0\0", lambda text: struct.pack("<H", len(text)) + text),
+    ".html": (b"", lambda text: b"<!-- %s -->\n" % text),
+    ".json": (b"\n}", lambda text: b',\n  "checksum": "%s"\n}' % text),
+}
+
+
+def _seal(body: bytes, role: str) -> bytes:
+    digest = hashlib.sha256(role.encode(errors="backslashreplace") + b"\0")
+    digest.update(body)
+    return _ENDINGS[PurePosixPath(role).suffix][1](SEAL + b" " + digest.hexdigest()[:32].encode())
+
+
+def sealed(content: bytes, role: str) -> bytes:
+    """The content of a file, with its seal. The suffix of `role` names the format."""
+    body = content.removesuffix(_ENDINGS[PurePosixPath(role).suffix][0])
+    return body + _seal(body, role)
+
+
+def is_sealed(path: Path, role: str) -> bool:
+    """Whether the file is exactly as `sealed` made it for this role."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    length = len(_seal(b"", role))
+    with path.open("rb") as file:
+        size = file.seek(0, 2)
+        file.seek(max(size - length, 0))
+        if SEAL not in (ending := file.read()):  # so a user's large file is never read whole
+            return False
+        file.seek(0)
+        return ending == _seal(file.read(size - length), role)
