@@ -1,59 +1,135 @@
-"""Image files to upright arrays. Pillow and tifffile do the decoding."""
+"""Image files to upright rasters. Pillow decodes all but TIFFs and colour of more than 8 bits."""
 
+import io
 import os
-import warnings
+import struct
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-MAX_PIXELS = 170_000_000
+from dpyseg.preprocessing.images import metadata
+from dpyseg.preprocessing.images.deep import CODESTREAM_START, decode_deep
+from dpyseg.preprocessing.images.raster import ImageError as ImageError
+from dpyseg.preprocessing.images.raster import (
+    Raster,
+    check_single,
+    check_size,
+    too_many_bands,
+    unsupported,
+)
+from dpyseg.preprocessing.images.tiff import decode_tiff
+
 # Pillow knows more, but hands some of those to other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "HEIF", "PPM", "JPEG2000", "TIFF")
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+JPEG2000_STARTS = (b"\0\0\0\x0cjP  ", CODESTREAM_START)
+UNSUPPORTED_STARTS = {
+    b"P7\n": "PAM (P7)",
+    b"PF\n": "colour PFM",
+    b"\xff\x0a": "JPEG XL",
+    b"\0\0\0\x0cJXL ": "JPEG XL",
+}
+#: A phone keeps previews, depth maps and second views in these, beside the primary image.
+FORMATS_WITH_A_PRIMARY_IMAGE = ("MPO", "HEIF")
 
 
-class ImageError(ValueError):
-    """An image that cannot be used. The message names it and the cause."""
+def decode_file(path: str | os.PathLike, as_ids: bool = False) -> Raster:
+    """Decode a file, whose content tells its format.
 
-
-def check_size(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise ImageError(f"{width}×{height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
-
-
-def decode_file(path: str | os.PathLike) -> np.ndarray:
-    """(H, W) or (H, W, channels), in the file's own type. Its content tells its format."""
-    with Path(path).open("rb") as file:
-        start = file.read(4)
+    With `as_ids`, as for a label PNG, grey stays one channel and a palette's indices are kept.
+    """
+    path = Path(path)
+    start = _start_of(path)
     if not start:
         raise ImageError("the file is empty")
-    if start in TIFF_STARTS:
-        return _decode_tiff(path)
-    with open_image(path) as image:
-        if image.format != "MPO":  # a phone's JPEG, with a preview or a depth map behind it
-            _check_single(getattr(image, "n_frames", 1))
-        return decode_image(image)
-
-
-def open_image(path: str | os.PathLike) -> Image.Image:
-    """Read the header only."""
+    if start.startswith(TIFF_STARTS):
+        return decode_tiff(path)
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            return Image.open(path, formats=_formats())
-    except Image.DecompressionBombError as error:
-        raise ImageError(f"it is over the limit of {MAX_PIXELS // 10**6} megapixels") from error
+        image = open_image(path)
+    except UnidentifiedImageError:
+        _refuse_by_kind(path, start)
+        raise
+    try:
+        return _decode_opened(image, path, as_ids)
+    except (ValueError, SyntaxError) as error:
+        if image.format != "PNG" or isinstance(error, ImageError):
+            raise
+    # A PNG's metadata can also follow its pixels.
+    return _decode_opened(_open_without_metadata(path), path, as_ids)
 
 
-def decode_image(image: Image.Image) -> np.ndarray:
+def open_image(path: str | os.PathLike) -> ImageFile.ImageFile:
+    """Read the header only. Metadata that would prevent it is left out."""
+    start = _start_of(Path(path))
+    try:
+        return _open(os.fspath(path), start)
+    except (OSError, ValueError):
+        if not metadata.can_strip(start):
+            raise
+    return _open_without_metadata(Path(path))
+
+
+def decode_image(image: Image.Image, as_ids: bool = False) -> Raster:
     check_size(image.height, image.width)
     image.load()  # some formats turn themselves as they load, and then drop the tag
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
-    if not image.mode.startswith(("I", "F")):  # `convert` would clip deep grey to white
+    orientation, known = _orientation(image), None
+    if image.mode.startswith(("I", "F")):  # `convert` would clip deep grey to white
+        if "transparency" in image.info:
+            known = np.asarray(image) != image.info["transparency"]
+    elif not (as_ids and image.mode in ("L", "P")):
         mode = "RGBA" if image.has_transparency_data else "RGB"
         image = image if image.mode == mode else image.convert(mode)
-    return _upright(np.asarray(image), orientation)
+    return Raster(np.atleast_3d(np.asarray(image)), known).upright(orientation)
+
+
+def _decode_opened(image: ImageFile.ImageFile, path: Path, as_ids: bool) -> Raster:
+    with image:
+        check_size(image.height, image.width)
+        if image.format not in FORMATS_WITH_A_PRIMARY_IMAGE:
+            check_single(getattr(image, "n_frames", 1))
+        deep = decode_deep(image, path)
+        return decode_image(image, as_ids) if deep is None else deep.upright(_orientation(image))
+
+
+def _orientation(image: Image.Image) -> object:
+    try:
+        # The base class's method, because a PNG's own would decode the pixels.
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except MemoryError:
+        raise
+    except Exception:  # bad EXIF fails in many ways, and the pixels are still sound
+        return None
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(16)
+
+
+def _open(source: str | io.BytesIO, start: bytes) -> ImageFile.ImageFile:
+    """`Image.open` without its limit on pixels, whose warning only a global filter can silence."""
+    for name in _formats():
+        factory, accepts = Image.OPEN[name]
+        if accepts and accepts(start) is True:
+            if isinstance(source, io.BytesIO):
+                source.seek(0)
+            try:
+                return factory(source, "")  # type: ignore[arg-type]
+            except (SyntaxError, LookupError, TypeError, struct.error):
+                continue  # that is how a plugin declines a file
+            except (RuntimeError, Image.DecompressionBombError) as error:
+                raise OSError(str(error)) from error
+    raise UnidentifiedImageError("not an image in a known format")
+
+
+def _open_without_metadata(path: Path) -> ImageFile.ImageFile:
+    content, exif = metadata.without_metadata(path.read_bytes())
+    image = _open(io.BytesIO(content), content[:16])
+    if exif:
+        image.info["exif"] = exif
+    return image
 
 
 @cache
@@ -65,46 +141,17 @@ def _formats() -> list[str]:
     return [name for name in FORMATS if name in Image.OPEN]
 
 
-def _decode_tiff(path: str | os.PathLike) -> np.ndarray:
-    from tifffile import PHOTOMETRIC, TiffFile
-
-    with TiffFile(path) as file:
-        pages = [p.aspage() for p in file.pages]
-        pages = [page for page in pages if not (page.is_reduced or page.is_mask)] or pages
-        if not pages:
-            raise ImageError("the TIFF file is truncated or damaged")
-        _check_single(max(len(pages), pages[0].imagedepth))
-        page = pages[0]
-        check_size(page.imagelength, page.imagewidth)
-        if page.photometric > PHOTOMETRIC.RGB:  # a palette, CMYK or another space of colours
-            with open_image(path) as image:
-                return decode_image(image)
-        colours = 3 if page.photometric == PHOTOMETRIC.RGB or page.samplesperpixel == 3 else 1
-        alpha = bool(page.extrasamples and page.extrasamples[0])
-        if page.samplesperpixel > colours + 1:
-            raise ImageError(f"it has {page.samplesperpixel} channels: pick one or three")
-        ends = np.add(page.dataoffsets, page.databytecounts)
-        if ends.max(initial=0) > file.filehandle.size:
-            raise ImageError("the TIFF file is truncated")
-        pixels = np.atleast_3d(
-            np.moveaxis(page.asarray(), 0, -1) if page.axes[0] == "S" else page.asarray()
-        )
-        pixels = pixels[..., : colours + alpha]
-        if page.photometric == PHOTOMETRIC.MINISWHITE:
-            grey = pixels[..., 0]
-            whole = grey.dtype.kind != "f"
-            pixels[..., 0] = (2**page.bitspersample - 1 if whole else grey.max()) - grey
-        return _upright(pixels, page.tags.valueof("Orientation"))
-
-
-def _check_single(pages: int) -> None:
-    if pages > 1:
-        raise ImageError(f"it has {pages} pages or frames: save the one you want on its own")
-
-
-def _upright(pixels: np.ndarray, orientation: object) -> np.ndarray:
-    if orientation in (5, 6, 7, 8):
-        pixels = pixels.swapaxes(0, 1)
-    return pixels[
-        :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1
-    ]
+def _refuse_by_kind(path: Path, start: bytes) -> None:
+    """Pillow does not say why it declines a file. Name the sound kinds that it is known to."""
+    for signature, kind in UNSUPPORTED_STARTS.items():
+        if start.startswith(signature):
+            raise unsupported(kind)
+    if start.startswith(metadata.JPEG_START):
+        for marker, segment in metadata.jpeg_segments(path.read_bytes()):
+            begins_frame = marker in (0xC0, 0xC1, 0xC2, 0xC3) and len(segment) > 4
+            if begins_frame and segment[4] != 8:
+                raise unsupported(f"{segment[4]}-bit JPEG")
+    if start.startswith(JPEG2000_STARTS):
+        bands = int.from_bytes(path.read_bytes().partition(CODESTREAM_START)[2][36:38])
+        if bands > 4:
+            raise too_many_bands(bands, "the bands of a JPEG 2000")

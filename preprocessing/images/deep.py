@@ -1,0 +1,83 @@
+"""Files whose depth Pillow gets wrong. It keeps 8 bits of a colour, whatever the file holds."""
+
+import re
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+from PIL import ImageFile
+
+from dpyseg.preprocessing.images.levels import rescaled
+from dpyseg.preprocessing.images.metadata import without_metadata
+from dpyseg.preprocessing.images.raster import ImageError, Raster
+
+CODESTREAM_START = b"\xff\x4f\xff\x51"  # of JPEG 2000, which gives the bands and depth after it
+HEADER_BYTES = 2**16
+
+
+def decode_deep(image: ImageFile.ImageFile, path: Path) -> Raster | None:
+    """The file's values at their full depth, or None if Pillow would lose nothing."""
+    decoders = {"PNG": _png, "JPEG2000": _jpeg2000, "PPM": _pnm, "HEIF": _heif, "AVIF": _avif}
+    return decoders[image.format](image, path) if image.format in decoders else None
+
+
+def _png(image: ImageFile.ImageFile, path: Path) -> Raster | None:
+    layout = str(image.tile[0].args)
+    deep_colour = layout.endswith(";16B") and not image.mode.startswith("I")
+    # Pillow scales 2- and 4-bit grey up to a byte, but not the value that is transparent.
+    if not (deep_colour or (layout in ("L;2", "L;4") and "transparency" in image.info)):
+        return None
+    content, exif = without_metadata(path.read_bytes())  # libpng would complain of odd profiles
+    if exif:  # Pillow finds EXIF that follows the pixels only by decoding them
+        image.info["exif"] = exif
+    return Raster(np.atleast_3d(imagecodecs.png_decode(content)))
+
+
+def _jpeg2000(image: ImageFile.ImageFile, path: Path) -> Raster | None:
+    content = path.read_bytes()
+    signed, last_bit = divmod(content[content.index(CODESTREAM_START) + 42], 128)
+    bits = last_bit + 1
+    pillow_is_exact = not signed and (bits == 8 or (image.mode == "I;16" and bits <= 16))
+    if pillow_is_exact or image.mode in ("P", "PA", "CMYK"):
+        return None
+    try:
+        samples = np.atleast_3d(imagecodecs.jpeg2k_decode(content))
+    except NotImplementedError:  # only Pillow reads bands that differ in size or depth
+        return None
+    return Raster(samples if signed or bits > 16 else rescaled(samples, 2**bits - 1))
+
+
+def _pnm(image: ImageFile.ImageFile, path: Path) -> Raster | None:
+    codec, _, offset, arguments = image.tile[0]
+    if image.mode != "RGB" or codec == "raw" or not isinstance(arguments, tuple):
+        return None
+    white, count = arguments[-1], image.height * image.width * 3
+    if white < 256:
+        return None
+    body = path.read_bytes()[offset:]
+    if codec == "ppm_plain":
+        values = np.array(re.sub(rb"#[^\r\n]*", b"", body).split()[:count], np.uint16)
+    else:
+        values = np.frombuffer(body, ">u2", min(count, len(body) // 2))
+    if len(values) < count:
+        raise ImageError("the file is truncated")
+    return Raster(rescaled(values.reshape(image.height, image.width, 3), white))
+
+
+def _heif(image: ImageFile.ImageFile, path: Path) -> Raster | None:
+    import pillow_heif
+
+    if image.info.get("bit_depth", 8) <= 8:
+        return None
+    content, _ = without_metadata(path.read_bytes())
+    file = pillow_heif.open_heif(content, convert_hdr_to_8bit=False)
+    primary = file[file.primary_index]
+    return Raster(np.atleast_3d(np.array(primary)), premultiplied=primary.premultiplied_alpha)
+
+
+def _avif(image: ImageFile.ImageFile, path: Path) -> Raster | None:
+    content, _ = without_metadata(path.read_bytes())
+    settings = re.search(rb"av1C..(.)", content[:HEADER_BYTES], re.DOTALL)
+    if not (settings and ord(settings[1]) & 0x40):  # the flag for more than 8 bits
+        return None
+    return Raster(np.atleast_3d(imagecodecs.avif_decode(content)))
