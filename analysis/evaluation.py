@@ -1,37 +1,33 @@
-"""Reading label images and human segmentations, and scoring folders of them."""
+"""Scoring folders of label images against human segmentations."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
-from scipy.io import loadmat
-from scipy.io.matlab import MatReadError
 
+from dpyseg.analysis.label_files import Label, read_labellings
 from dpyseg.analysis.metrics import Scores, agreement
 
 SUFFIXES = (".png", ".mat")
 
 
+class Evaluation(NamedTuple):
+    scores: dict[str, list[Scores]]  #: for each image, against each person
+    #: The share of the truth's pixels that the scores cover. Hiding hard pixels raises a score.
+    scored: float
+
+
 def read_segmentations(path: Path) -> list[np.ndarray]:
-    """Each person's segmentation in a BSDS `.mat` file, or the one in a label PNG."""
-    try:
-        if path.suffix.lower() == ".mat":
-            with path.open("rb") as file:
-                return [person["Segmentation"][0, 0] for person in loadmat(file)["groundTruth"][0]]
-        with Image.open(path) as image:
-            pixels = np.asarray(image)
-    except (KeyError, IndexError) as error:
-        raise ValueError(f"{path}: not a BSDS file, with a groundTruth of Segmentations") from error
-    except (OSError, ValueError, SyntaxError, MatReadError) as error:
-        raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-    # In a colour image, each colour is a segment.
-    return [pixels if pixels.ndim == 2 else pixels @ 256 ** np.arange(pixels.shape[2])]
+    """The ids of each segmentation in a file, with no pixels left out."""
+    return [labelling.ids for labelling in read_labellings(path)]
 
 
-def score_files(predictions: Path, truth: Path) -> dict[str, list[Scores]]:
-    """For each truth file, the scores of the prediction with its name against each person.
+def score_files(predictions: Path, truth: Path, void: Sequence[Label] = ()) -> Evaluation:
+    """Score each truth file against the prediction with its name.
 
-    Either argument is a file or a folder. The output folder of `dpyseg segment` will do.
+    Either path is a file or a folder. The output folder of `dpyseg segment` will do. Pixels are
+    left out if their truth is in `void`, or if either side has dpyseg's "no segment" there.
     """
     if (predictions / "labels").is_dir():
         predictions /= "labels"
@@ -44,15 +40,24 @@ def score_files(predictions: Path, truth: Path) -> dict[str, list[Scores]]:
             f"{predictions} has no labels for {len(missing)} of the {len(truths)} truth files, "
             f"such as {truths[missing[0]]}"
         )
-    scores = {}
+    scores: dict[str, list[Scores]] = {}
+    shares = []
     for name, path in truths.items():
-        labels, people = read_segmentations(guesses[name])[0], read_segmentations(path)
-        if any(person.shape != labels.shape for person in people):
-            raise ValueError(
-                f"{guesses[name]} has shape {labels.shape}, and {path} {people[0].shape}"
-            )
-        scores[name] = [agreement(labels, person) for person in people]
-    return scores
+        guess = read_labellings(guesses[name])[0]
+        for person in read_labellings(path, void):
+            if person.ids.shape != guess.ids.shape:
+                raise ValueError(
+                    f"{guesses[name]} has shape {guess.ids.shape}, and {path} {person.ids.shape}"
+                )
+            both = guess.labelled & person.labelled
+            shares.append(both.mean())
+            if both.any():
+                scores.setdefault(name, []).append(agreement(guess.ids[both], person.ids[both]))
+            elif person.labelled.any():
+                raise ValueError(f"{guesses[name]} has no segment at any pixel that {path} labels")
+    if not scores:
+        raise ValueError(f"{truth}: every pixel is void")
+    return Evaluation(scores, float(np.mean(shares)))
 
 
 def _by_name(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:

@@ -82,6 +82,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command("evaluate", "score label images against human segmentations").add_argument
     add("predictions", type=Path, help="a label PNG, or a folder of them")
     add("truth", type=Path, help="a BSDS .mat file or label PNG, or a folder of them")
+    void = "leave out the pixels whose truth is this id, or this colour as R,G,B"
+    add("--void", type=_void, nargs="+", action="extend", default=[], metavar="ID", help=void)
     return parser
 
 
@@ -137,11 +139,20 @@ def _add_detail(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--detail", type=float, default=0.7, help=scale)
 
 
-def _evaluate(predictions: Path, truth: Path) -> int:
+def _void(text: str) -> tuple[int, ...]:
+    parts = text.split(",")
+    if len(parts) not in (1, 3) or not all(part.removeprefix("-").isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"{text} is neither an id nor a colour such as 0,0,255")
+    return tuple(map(int, parts))
+
+
+def _evaluate(predictions: Path, truth: Path, void: Sequence[tuple[int, ...]]) -> int:
     from dpyseg.analysis.evaluation import score_files
     from dpyseg.analysis.metrics import pool
 
-    scores = score_files(predictions, truth)
+    scores, scored = score_files(predictions, truth, void)
     pooled = {name: round(value, 4) for name, value in pool(scores.values())._asdict().items()}
+    if scored < 1:
+        pooled["scored"] = min(round(scored, 4), 0.9999)
     print(json.dumps({"images": len(scores), **pooled}))
     return 0

@@ -1,0 +1,95 @@
+"""Reading label images, and human segmentations in BSDS's MATLAB files."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.io import loadmat
+
+from dpyseg.preprocessing.images.decoding import decode_file
+from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
+from dpyseg.preprocessing.images.raster import ImageError, errors_named
+
+NO_SEGMENT_IN_16_BITS = NO_SEGMENT % 2**16
+HDF5_START = b"\x89HDF\r\n"  # MATLAB 7.3 puts 512 bytes of its own before it
+NOT_BSDS = "not a BSDS file, with a groundTruth of Segmentations"
+
+#: An id, or the red, green and blue of a colour. The id also stands for that grey among colours.
+Label = int | tuple[int, ...]
+
+
+class Labelling(NamedTuple):
+    ids: np.ndarray  #: (H, W)
+    labelled: np.ndarray  #: (H, W), False where a pixel is void or has no segment
+
+
+def read_labellings(path: Path, void: Sequence[Label] = ()) -> list[Labelling]:
+    """Each person's segmentation in a BSDS `.mat` file, or the one in a label PNG."""
+    is_mat = path.suffix.lower() == ".mat"
+    with errors_named(str(path)):
+        grids = _read_mat(path) if is_mat else [decode_file(path, as_ids=True).samples]
+    labellings = []
+    for grid in map(np.atleast_3d, grids):
+        is_16_bit_grey = grid.shape[2] == 1 and grid.dtype.kind == "u" and grid.itemsize == 2
+        colours = grid[..., : 3 if grid.shape[2] > 2 else 1]
+        labelled = np.ones(grid.shape[:2], bool)
+        for label in [*void, NO_SEGMENT_IN_16_BITS] if is_16_bit_grey and not is_mat else void:
+            labelled &= (colours != np.array(label)).any(2)
+        labellings.append(Labelling(_ids(grid), labelled))
+    return labellings
+
+
+def _ids(grid: np.ndarray) -> np.ndarray:
+    """In a colour image, each colour is a segment. Four channels of 16 bits just fit in an id."""
+    if grid.shape[2] == 1:
+        return grid[..., 0]
+    return grid.astype(np.uint64) @ 2 ** (16 * np.arange(grid.shape[2], dtype=np.uint64))
+
+
+def _read_mat(path: Path) -> list[np.ndarray]:
+    with path.open("rb") as file:
+        start = file.read(512 + len(HDF5_START))
+        file.seek(0)
+        if HDF5_START in start:
+            people = _read_hdf5(path)
+        else:
+            variables = loadmat(file, variable_names=["groundTruth"])
+            people = list(_matrices(variables.get("groundTruth")))
+    if not people or not all(p.ndim == 2 and p.size and p.dtype.kind in "buif" for p in people):
+        raise ImageError(NOT_BSDS)
+    return people
+
+
+def _matrices(node: Any) -> Iterator[np.ndarray]:
+    """The segmentations within cell arrays and structs of any shape."""
+    node = np.asarray(node) if isinstance(node, np.ndarray) else np.empty(0)
+    if "Segmentation" in (node.dtype.names or ()):
+        node = node["Segmentation"]
+    if node.dtype == object:
+        for cell in node.ravel("F"):
+            yield from _matrices(cell)
+    else:
+        yield node
+
+
+def _read_hdf5(path: Path) -> list[np.ndarray]:
+    """MATLAB 7.3 stores a struct as a group, a cell as a reference, and a matrix transposed."""
+    try:
+        import h5py
+    except ImportError as error:
+        fix = "pip install h5py, or save it with -v7"
+        raise ImageError(f"a MATLAB 7.3 file needs h5py: {fix}") from error
+
+    def matrices(node: Any) -> Iterator[np.ndarray]:
+        node = node.get("Segmentation") if isinstance(node, h5py.Group) else node
+        if not isinstance(node, h5py.Dataset):
+            raise ImageError(NOT_BSDS)
+        if h5py.check_dtype(ref=node.dtype):
+            for reference in np.ravel(node):
+                yield from matrices(node.file[reference])
+        else:
+            yield np.transpose(node[()])
+
+    with h5py.File(path, "r") as file:
+        return list(matrices(file.get("groundTruth")))

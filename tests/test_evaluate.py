@@ -1,0 +1,129 @@
+"""`dpyseg evaluate` reads every label as it is, and scores only the pixels that have one."""
+
+import json
+import sys
+
+import h5py
+import imagecodecs
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.io import savemat
+
+from dpyseg.api.cli.main import main
+
+IDS = np.repeat([[0, 0, 0, 0, 0, 1, 1, 1, 2, 2]], 6, axis=0).astype(np.uint8)
+FIRST, LAST = (np.arange(10) == column for column in (0, 9))
+PERFECT = {"images": 1, "covering": 1, "pri": 1, "vi": 0}
+#: A person who sees one segment is covered by half, so these three average to 5/6.
+PEOPLE = [IDS, IDS + 1, IDS * 0]
+
+
+def save(path, ids):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(imagecodecs.png_encode(np.ascontiguousarray(ids)))
+    return path
+
+
+@pytest.fixture
+def evaluate(tmp_path, capsys):
+    """The printed scores, or else the message."""
+
+    def run(truth, *options, guess=IDS):
+        guess = save(tmp_path / "guess.png", guess) if isinstance(guess, np.ndarray) else guess
+        truth = save(tmp_path / "truth.png", truth) if isinstance(truth, np.ndarray) else truth
+        status = main(["evaluate", str(guess), str(truth), *options])
+        output = capsys.readouterr()
+        return output.err if status else json.loads(output.out)
+
+    return run
+
+
+@pytest.mark.parametrize("options", ["--void 255 7", "--void 255 --void 7"])
+def test_void_pixels_are_left_out(evaluate, options):
+    truth = np.where(FIRST, 255, np.where(LAST, 7, IDS))
+    assert evaluate(truth)["covering"] < 0.8
+    assert evaluate(truth, *options.split()) == PERFECT | {"scored": 0.8}
+    assert evaluate(np.dstack([truth] * 3), *options.split()) == PERFECT | {"scored": 0.8}
+
+
+def test_void_names_the_truth_and_not_the_prediction(evaluate):
+    assert evaluate(IDS + 3, "--void", "0") == PERFECT
+
+
+def test_void_can_be_a_colour(evaluate):
+    colours = np.uint8([[9, 0, 0], [9, 8, 0], [0, 8, 7], [9, 8, 7]])[np.where(FIRST, 3, IDS)]
+    assert evaluate(colours, "--void", "9,8,7") == PERFECT | {"scored": 0.9}
+    with pytest.raises(SystemExit):
+        evaluate(colours, "--void", "9,8")
+
+
+def test_a_palette_gives_its_indices_even_where_colours_repeat(evaluate, tmp_path):
+    image = Image.fromarray(np.where(FIRST, 255, IDS))
+    image.putpalette([50] * 768)
+    image.save(tmp_path / "palette.png", transparency=0)
+    assert evaluate(tmp_path / "palette.png", "--void", "255") == PERFECT | {"scored": 0.9}
+
+
+def test_no_segment_is_left_out_on_either_side(evaluate):
+    hidden = np.where(FIRST | LAST, 65535, IDS.astype(np.uint16))
+    assert evaluate(hidden) == evaluate(IDS, guess=hidden) == PERFECT | {"scored": 0.8}
+    assert "no segment at any pixel" in evaluate(IDS, guess=hidden | 65535)
+
+
+def test_a_wholly_void_image_is_not_scored(evaluate, tmp_path):
+    for name, truth in [("a.png", IDS), ("b.png", IDS | 255)]:
+        save(tmp_path / "guesses" / name, IDS), save(tmp_path / "truths" / name, truth)
+    scores = evaluate(tmp_path / "truths", "--void", "255", guess=tmp_path / "guesses")
+    assert scores == PERFECT | {"scored": 0.5}
+    assert "every pixel is void" in evaluate(IDS | 255, "--void", "255")
+
+
+@pytest.mark.parametrize(
+    "colours",
+    [
+        [[0, 0, 0], [1, 1, 1], [2, 2, 2]],
+        [[256, 0, 0], [0, 1, 0], [65535, 65535, 65535]],
+        [[0, 0, 0, 65535], [1, 0, 0, 65535], [0, 0, 1, 65535]],
+        [[0, 65535], [1, 65535], [2, 65535]],
+    ],
+)
+def test_every_16_bit_colour_is_its_own_segment(evaluate, colours):
+    assert evaluate(np.uint16(colours)[IDS]) == PERFECT
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (3, 1), (1, 1, 3)])
+@pytest.mark.parametrize("kind", ["cells", "structs"])
+def test_every_person_in_a_mat_file_is_read(evaluate, shape, kind, tmp_path):
+    people = np.empty(3, object if kind == "cells" else [("Segmentation", object)])
+    for index, ids in enumerate(PEOPLE):
+        people[index] = {"Boundaries": ids > 0, "Segmentation": ids} if kind == "cells" else (ids,)
+    savemat(tmp_path / "truth.mat", {"groundTruth": people.reshape(shape)})
+    assert evaluate(tmp_path / "truth.mat")["covering"] == pytest.approx(5 / 6, abs=1e-4)
+
+
+def save_matlab_73(path, variable):
+    with h5py.File(path, "w", userblock_size=512) as file:
+        cells = file.create_dataset(variable, (3, 1), h5py.ref_dtype)
+        for index, ids in enumerate(PEOPLE):
+            file[f"#refs#/{index}/Segmentation"] = ids.T
+            cells[index, 0] = file[f"#refs#/{index}"].ref
+    with path.open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+    return path
+
+
+def test_matlab_73_is_read_or_its_fix_is_named(evaluate, tmp_path, monkeypatch):
+    path = save_matlab_73(tmp_path / "truth.mat", "groundTruth")
+    assert evaluate(path)["covering"] == pytest.approx(5 / 6, abs=1e-4)
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    assert "pip install h5py" in evaluate(path)
+
+
+def test_a_mat_file_without_segmentations_is_refused_in_one_line(evaluate, tmp_path):
+    paths = [save_matlab_73(tmp_path / "new.mat", "other")]
+    for content in ({"other": IDS}, {"groundTruth": []}, {"groundTruth": {"Boundaries": IDS}}):
+        paths.append(tmp_path / f"{len(paths)}.mat")
+        savemat(paths[-1], content)
+    for path in paths:
+        assert evaluate(path).startswith(f"dpyseg: {path}: not a BSDS file")
