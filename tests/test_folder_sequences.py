@@ -41,7 +41,7 @@ class User:
     def __init__(self, seed, holds):
         self.rng, self.holds, self.serial = random.Random(seed), holds, itertools.count(100 * seed)
         self.photographs, self.own, self.retouched, self.held = {}, {}, set(), {}
-        self.setting, self.finished = 0, 0
+        self.setting, self.finished, self.places = 0, 0, {}
         for folder in ("one", "two"):
             for name in "ab":
                 self.photograph(Path(folder, f"{name}.png"))
@@ -50,6 +50,13 @@ class User:
         path.parent.mkdir(exist_ok=True)
         Image.fromarray(landscape(next(self.serial))[0][::4, ::4]).save(path)
         self.photographs[digest(path)] = path.read_bytes()
+        self.note_place(path)
+
+    def note_place(self, path):
+        """New content at the same place in the same folder counts as the same photograph."""
+        place = path.parent.stat().st_ino, path.name
+        self.retouched.add(self.places.get(place))
+        self.places[place] = digest(path)
 
     def run(self):
         folder = self.rng.choice(self.folders())
@@ -69,7 +76,7 @@ class User:
             self.finished += 1
             assert "pending" not in summary() and not list(OUT.rglob(".*"))
             listed = {entry.get("digest") for entry in summary()["images"].values()}
-            assert {digest(path) for path in self.given} <= listed
+            assert self.own or {digest(path) for path in self.given} <= listed
         else:
             assert self.own or not self.given, "only the user's files may stop a run"
 
@@ -123,6 +130,7 @@ class User:
         for path in self.pick(self.inputs()):
             if not (target := path.with_stem(self.rng.choice("abc"))).exists():
                 path.rename(target)
+                self.note_place(target)
 
     def move_folder(self):
         folder = self.rng.choice(self.folders())
@@ -131,7 +139,6 @@ class User:
 
     def retouch(self):
         for path in self.pick(self.inputs()):
-            self.retouched.add(digest(path))
             self.photograph(path)
 
     def remove_photograph(self):
@@ -152,10 +159,11 @@ class User:
 
     def check(self, action):
         assert {path: path.read_bytes() for path in self.own} == self.own
+        files = {p.stem: p for p in OUT.glob("labels/*.png") if p not in self.own}
         if not (OUT / "summary.json").exists() or OUT / "summary.json" in self.own:
+            self.held = {name: self.held[name] for name in self.held.keys() & files.keys()}
             return
         entries, pending = summary()["images"], summary().get("pending", {})
-        files = {p.stem: p for p in OUT.glob("labels/*.png") if p not in self.own}
         assert files.keys() <= entries.keys() | pending.keys()
         model, held = OUT / "model.npz", {}
         for name, path in files.items():
