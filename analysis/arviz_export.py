@@ -1,6 +1,10 @@
 """Fits as ArviZ data."""
 
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -20,9 +24,9 @@ Dimensions = dict[str, tuple[str, ...]]
 
 def to_arviz(chains: Sequence[Fit], draws: int, seed: int, dims: Dimensions | None = None) -> Any:
     """See `Fit.to_arviz`. `dims` names the axes of sites that no segmentation model has."""
-    import arviz  # these two take over a second, which other calls should not wait for
-    import xarray
+    import xarray  # it and ArviZ take over a second, which other calls should not wait for
 
+    arviz = _import_arviz()
     check_count("draws", draws, 10**5)
     structure = fitted_structure(chains[0])
     posterior, predictive, pointwise = [], [], []
@@ -49,6 +53,20 @@ def to_arviz(chains: Sequence[Fit], draws: int, seed: int, dims: Dimensions | No
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
     return xarray.DataTree.from_dict(datasets)
+
+
+def _import_arviz() -> Any:
+    """ArviZ 0.23 writes to the user's cache folder as it is imported, and fails without one."""
+    with suppress(OSError):
+        return import_module("arviz")
+    own = os.environ.get("XDG_CACHE_HOME")
+    with TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder
+        try:
+            return import_module("arviz")
+        finally:
+            del os.environ["XDG_CACHE_HOME"]
+            os.environ.update({} if own is None else {"XDG_CACHE_HOME": own})
 
 
 def _stacked(items: Sequence[Mapping[str, Any]]) -> Values:

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numba import njit
 from scipy.special import gammaln
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from dpyseg.guides.base import prior_concentration
 from dpyseg.models.tracing.rlda import topics_of
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing.checks import check_count, check_seed
+from dpyseg.preprocessing.compiling import compiled
 from dpyseg.preprocessing.corpus import Corpus
 
 MOST_TOKENS = 10**8
@@ -28,12 +28,12 @@ SETTLING_SWEEPS = 8
 BLOCK = 8  # topics whose weights are summed together, so that a draw scans few
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _weight(in_context: float, with_symbol: float, in_all: float) -> float:
     return in_context * with_symbol / in_all
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
+@compiled(fastmath=True, error_model="numpy")
 def _sweep(
     contexts: np.ndarray,
     symbols: np.ndarray,
@@ -83,7 +83,7 @@ def _sweep(
             token += 1
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _draw(weights: np.ndarray, blocks: np.ndarray, target: float) -> int:
     """The index at which the running sum passes `target`. Counting beats a branch per entry."""
     block, running, before = 0, 0.0, 0.0
@@ -98,7 +98,7 @@ def _draw(weights: np.ndarray, blocks: np.ndarray, target: float) -> int:
     return index
 
 
-@njit(cache=True)
+@compiled()
 def _tally(rows: np.ndarray, topics: np.ndarray, table: np.ndarray) -> np.ndarray:
     for token in range(len(topics)):
         table[rows[token], topics[token]] += 1

@@ -3,9 +3,10 @@
 import math
 
 import numpy as np
-from numba import njit
 from PIL import Image
 from scipy.ndimage import distance_transform_edt
+
+from dpyseg.preprocessing.compiling import compiled
 
 NO_SEGMENT = -1  #: the id of pixels that are transparent or outside a mask
 RADIUS = 3  # of the window in which pixels vote
@@ -61,7 +62,7 @@ def enlarge(labels: np.ndarray, shape: tuple[int, ...], rgb: np.ndarray | None) 
     return labels
 
 
-@njit(cache=True)
+@compiled()
 def _vote(labels: np.ndarray, rgb: np.ndarray) -> None:
     """Let each border pixel join a neighbour's segment if more like pixels near it are in that."""
     height, width = labels.shape
@@ -96,7 +97,7 @@ def _vote(labels: np.ndarray, rgb: np.ndarray) -> None:
                     here[column] = other
 
 
-@njit(cache=True)
+@compiled()
 def _columns_near_borders(above: np.ndarray, here: np.ndarray, below: np.ndarray) -> list[int]:
     """Most of a large image is far from any border, and runs of it are quick to rule out."""
     columns = [0][:0]  # Numba needs the type
@@ -110,7 +111,7 @@ def _columns_near_borders(above: np.ndarray, here: np.ndarray, below: np.ndarray
     return columns
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _can_leave(labels: np.ndarray, row: int, column: int) -> bool:
     """Whether the pixel's segment would remain, and in one piece, without it."""
     same = 0

@@ -4,8 +4,8 @@ import heapq
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from dpyseg.preprocessing.compiling import compiled
 from dpyseg.preprocessing.graph import Graph
 
 
@@ -30,7 +30,7 @@ class Regions(NamedTuple):
         return cls(owners, following, first, lengths, totals, areas, np.arange(len(graph)), unset)
 
 
-@njit(cache=True)
+@compiled()
 def _linked(owners: np.ndarray, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     following = np.empty_like(owners)
     for half in range(len(owners)):
@@ -38,7 +38,7 @@ def _linked(owners: np.ndarray, first: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return following, first
 
 
-@njit(cache=True)
+@compiled()
 def _merge(regions: Regions, border: int) -> tuple[int, int]:
     """Merge the regions on both sides of a border. Returns the one kept and the one gone."""
     owners, following, first, lengths, totals, areas, parents, shared = regions
@@ -64,7 +64,7 @@ def _merge(regions: Regions, border: int) -> tuple[int, int]:
     return kept, gone
 
 
-@njit(cache=True)
+@compiled()
 def _labels(parents: np.ndarray) -> np.ndarray:
     """The region of each superpixel, numbered from 0."""
     numbers, labels, count = np.empty_like(parents), np.empty_like(parents), 0
@@ -79,7 +79,7 @@ def _labels(parents: np.ndarray) -> np.ndarray:
     return labels
 
 
-@njit(cache=True)
+@compiled()
 def _strength(regions: Regions, border: int, descriptors: np.ndarray) -> float:
     a, b, squared = regions.owners[2 * border], regions.owners[2 * border + 1], 0.0
     for axis in range(descriptors.shape[1]):
@@ -87,7 +87,7 @@ def _strength(regions: Regions, border: int, descriptors: np.ndarray) -> float:
     return regions.totals[border] / regions.lengths[border] + squared**0.5
 
 
-@njit(cache=True)
+@compiled()
 def merge_weakest(
     regions: Regions, thresholds: np.ndarray, descriptors: np.ndarray
 ) -> list[np.ndarray]:
@@ -119,7 +119,7 @@ def merge_weakest(
     return cuts
 
 
-@njit(cache=True)
+@compiled()
 def merge_pieces(regions: Regions, labels: np.ndarray, least: float, most: int) -> np.ndarray:
     """See `connected_segments`."""
     owners, following, first, lengths, totals, areas, parents, _ = regions

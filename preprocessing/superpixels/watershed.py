@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
+from dpyseg.preprocessing.compiling import compiled
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.superpixels.base import Superpixels
@@ -37,7 +37,7 @@ def flood(contours: np.ndarray, count: int) -> np.ndarray:
     return _flood(relief, _seeds(relief, rows, columns), slope, levels)
 
 
-@njit(cache=True)
+@compiled()
 def _seeds(relief: np.ndarray, rows: int, columns: int) -> np.ndarray:
     """One seed per cell of a grid, near its middle but off any contour, which it would cross."""
     height, width = relief.shape
@@ -57,7 +57,7 @@ def _seeds(relief: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return seeds
 
 
-@njit(cache=True)
+@compiled()
 def _flood(relief: np.ndarray, seeds: np.ndarray, slope: float, levels: int) -> np.ndarray:
     """A pixel goes to the seed that reaches it at the lowest level, or at a tie to the first."""
     height, width = relief.shape
