@@ -16,6 +16,7 @@ from dpyseg.inference.record import Fit
 from dpyseg.models.distributions import WordCounts
 from dpyseg.preprocessing import Corpus, Data
 from dpyseg.preprocessing.checks import check_count
+from dpyseg.preprocessing.exclusion import public
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ def _cells(row: Row, terms: list[str]) -> dict[str, str]:
     return {"name": name, "model": row.model, "guide": row.guide} | ranked | usage
 
 
+@public
 def compare(
     fits: Mapping[str, Fit | Sequence[Fit]],
     *,

@@ -16,7 +16,7 @@ def colours(labels: np.ndarray) -> np.ndarray:
     >>> colours(np.array([[0, 1, -1]]))[0, 2].tolist()
     [255, 255, 255]
     """
-    ids = np.arange(labels.max() + 2)
+    ids = np.arange(int(labels.max()) + 2)
     hsv = np.stack([(0.58 + 0.382 * ids) % 1, 0.75 - 0.15 * (ids % 3), 0.95 - 0.2 * (ids % 2)], -1)
     hsv[-1] = 0, 0, 1  # white where there is no segment
     return (255 * hsv2rgb(hsv)).astype(np.uint8)[labels]

@@ -20,12 +20,14 @@ from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Corpus, Data
 from dpyseg.preprocessing.checks import check_device
 from dpyseg.preprocessing.corpus import check_corpus
+from dpyseg.preprocessing.exclusion import public
 
 
 @overload
 def fit(model: Program, data: Data, **options: Any) -> SegmentationFit: ...
 @overload
 def fit(model: Program, data: Corpus, **options: Any) -> TopicFit: ...
+@public
 def fit(  # type: ignore[misc]
     model: Program,
     data: Data | Corpus,
@@ -91,7 +93,7 @@ def fit(  # type: ignore[misc]
     record = record_for(model, guide, data)
     result = record.solve(model, data.to(check_device(device)) if device else data, options)
     for note in result.notes:
-        warnings.warn(note, FitWarning, stacklevel=2)
+        warnings.warn(note, FitWarning, stacklevel=3)  # past the wrapper of `public`
     return result
 
 

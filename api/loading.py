@@ -21,8 +21,10 @@ from dpyseg.inference.pairing import at_params, pair
 from dpyseg.models.isolation import isolated
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Feature, Superpixels
+from dpyseg.preprocessing.exclusion import public
 
 
+@public
 def load(
     path: str | os.PathLike,
     *,

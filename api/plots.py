@@ -22,6 +22,7 @@ from dpyseg.models import Model
 from dpyseg.models.base import prefixed
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.preprocessing import Colour, Data, Scene
+from dpyseg.preprocessing.exclusion import public
 
 __all__ = ["appearance", "comparison", "layers", "overlay", "prior_draws", "sticks", "topics"]
 __all__ += ["traces", "uncertainty"]
@@ -51,6 +52,7 @@ def _show(ax: Axes, scene: Scene, ids: np.ndarray, title: str, on_pixels: bool =
     ax.set_axis_off()
 
 
+@public
 def overlay(
     result: Segmentation | SegmentationFit, image: int = 0, ax: Axes | None = None
 ) -> Figure:
@@ -72,6 +74,7 @@ def overlay(
     return figure
 
 
+@public
 def uncertainty(result: Segmentation, axes: Sequence[Axes] | None = None) -> Figure:
     """The boundary probability and the uncertainty map, side by side.
 
@@ -94,6 +97,7 @@ def uncertainty(result: Segmentation, axes: Sequence[Axes] | None = None) -> Fig
     return figure
 
 
+@public
 def traces(fit: Fit, ax: Axes | None = None) -> Figure:
     """The ELBO at each step of each start, as far as it was run.
 
@@ -112,6 +116,7 @@ def traces(fit: Fit, ax: Axes | None = None) -> Figure:
     return figure
 
 
+@public
 def layers(
     fit: SegmentationFit, count: int = 4, image: int = 0, axes: Sequence[Axes] | None = None
 ) -> Figure:
@@ -145,6 +150,7 @@ def layers(
     return figure
 
 
+@public
 def sticks(fit: SegmentationFit, image: int = 0, ax: Axes | None = None) -> Figure:
     """The regions' shares by rank, against the prior's mean stick weights and their power law.
 
@@ -177,6 +183,7 @@ def sticks(fit: SegmentationFit, image: int = 0, ax: Axes | None = None) -> Figu
     return figure
 
 
+@public
 def appearance(fit: SegmentationFit, histogram: str = "colour", ax: Axes | None = None) -> Figure:
     """The words of each category in use or, without categories, of the first image's regions.
 
@@ -211,6 +218,7 @@ def appearance(fit: SegmentationFit, histogram: str = "colour", ax: Axes | None 
     return figure
 
 
+@public
 def prior_draws(
     model: Model, data: Data, count: int = 4, seed: int = 0, axes: Sequence[Axes] | None = None
 ) -> Figure:
@@ -230,6 +238,7 @@ def prior_draws(
     return figure
 
 
+@public
 def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
     """The ranked scores, with their spread over seeds or else their Monte Carlo error.
 
@@ -254,6 +263,7 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
     return figure
 
 
+@public
 def topics(extractor: Extractor, layer: int = 0, count: int = 32, ax: Axes | None = None) -> Figure:
     """A layer's most used topics, each as strokes along the edges that it expects.
 

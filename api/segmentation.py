@@ -1,7 +1,7 @@
 """`segment`, and the object that it returns."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,16 +21,23 @@ from dpyseg.models import DPY, Model
 from dpyseg.models.isolation import serial_blas, single_threaded
 from dpyseg.preprocessing import NO_SEGMENT, Scene, Superpixels, Watershed, preprocess
 from dpyseg.preprocessing.checks import check_count, check_seed
+from dpyseg.preprocessing.exclusion import lazy_property, public
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 from dpyseg.preprocessing.superpixels.merging import connected_segments
 
 DRAWS = 128  # behind each calibrated summary
+PAIRS_AT_ONCE = 2**14  # in `same_segment`, each of which is compared in every draw
 DISTINCT = 0.1  # bits of variation of information between two alternatives
 
 
 def segments_of(scene: Scene, regions: np.ndarray) -> np.ndarray:
     """(N,): regions cut into connected segments, with the tiny ones absorbed."""
     return connected_segments(scene.graph, regions, SMALLEST_SEGMENT).astype(np.int32)
+
+
+def _narrowed(ids: np.ndarray) -> np.ndarray:
+    """In the narrowest type that holds `NO_SEGMENT` and `ids.max() + 1`, the count of segments."""
+    return ids.astype(np.min_scalar_type(-int(ids.max()) - 2))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +47,7 @@ class Segmentation:
     fit: SegmentationFit  #: a fit of one image
     rgb: np.ndarray | None = None  #: the input's pixels, whose edges enlarged borders follow
 
-    @cached_property
+    @lazy_property
     def labels(self) -> np.ndarray:
         """(H, W) at the input's size: connected segments, numbered from 0, the largest first.
 
@@ -48,7 +55,7 @@ class Segmentation:
         """
         return self.fit.data[0].paint(self.assignments, self.rgb)
 
-    @cached_property
+    @lazy_property
     def assignments(self) -> np.ndarray:
         """(N,): the segment of each superpixel."""
         return segments_of(self.fit.data[0], self.fit.assignments[0])
@@ -58,21 +65,29 @@ class Segmentation:
         """The number of segments."""
         return int(self.assignments.max()) + 1
 
+    @public
     def sample(self, count: int, seed: int = 0) -> np.ndarray:
-        """(count, H, W): plausible segmentations, calibrated to vary as people's do."""
+        """(count, H, W): plausible segmentations, calibrated to vary as people's do.
+
+        The type is the narrowest signed integer that holds the number of segments, which is
+        nearly always `int8`. Widen it before you multiply or add ids.
+        """
         check_count("count", count, 10**5)
         check_seed(seed)
-        draws = self._ensemble.draws(count, seed)
-        return np.stack([self.fit.data[0].paint(draw, self.rgb) for draw in draws])
+        scene, draws = self.fit.data[0], _narrowed(self._ensemble.draws(count, seed))
+        painted = np.empty((count, *scene.input_size), draws.dtype)
+        for labels, draw in zip(painted, draws, strict=True):
+            labels[:] = scene.paint(draw, self.rgb)
+        return painted
 
-    @cached_property
+    @lazy_property
     def boundary_probability(self) -> np.ndarray:
         """(H, W): on the borders between superpixels, the calibrated chance of a boundary."""
         scene = self.fit.data[0]
         times = sum(borders(scene.graph.spread(draw)).astype(np.float32) for draw in self._draws)
         return scene.place(np.asarray(times) / len(self._draws), 0)
 
-    @cached_property
+    @lazy_property
     def uncertainty(self) -> np.ndarray:
         """(H, W), from 0 to 1: the calibrated chance that `labels` is wrong about whether this
         pixel shares a segment with a random other."""
@@ -81,28 +96,38 @@ class Segmentation:
         return scene.paint(np.mean(disputes, 0).astype(np.float32))
 
     def same_segment(self, first: ArrayLike, second: ArrayLike) -> np.ndarray:
-        """The calibrated chance that two pixels, or (..., 2) arrays of them, share a segment."""
-        index, sides = self._superpixels, []
-        for pixels in np.broadcast_arrays(first, second):
+        """The calibrated chance that two pixels, or (..., 2) arrays of them, share a segment.
+
+        The arrays are broadcast against each other, and give an array of `float32`.
+        """
+        index, axes = self._superpixels, []
+        for pixels in map(np.asarray, (first, second)):
             if (
                 pixels.shape[-1:] != (2,)
                 or pixels.dtype.kind not in "iu"
-                or not ((pixels >= 0) & (pixels < index.shape)).all()
+                or pixels.min(initial=0) < 0
+                or any(int(pixels[..., n].max(initial=0)) >= index.shape[n] for n in (0, 1))
             ):
                 raise ValueError(f"a pixel is a whole (row, column) within {index.shape}")
-            sides.append(index[pixels[..., 0], pixels[..., 1]])
-        joined = np.add.reduce(
-            [draw[sides[0]] == draw[sides[1]] for draw in self._draws], dtype=int
-        )
-        return joined * (np.minimum(*sides) >= 0) / len(self._draws)
+            axes += [pixels[..., 0], pixels[..., 1]]
+        segments = np.ascontiguousarray(_narrowed(self._draws).T)
+        chances = np.empty(np.broadcast(*axes).shape, np.float32)  # exact, for shares of DRAWS
+        flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+        done = 0
+        for chunk in np.nditer(axes, flags, order="C", buffersize=PAIRS_AT_ONCE):
+            one, other = index[chunk[:2]], index[chunk[2:]]
+            shares = (segments[one] == segments[other]).sum(1, np.int16) / DRAWS
+            chances.reshape(-1)[done : done + len(one)] = shares * (np.minimum(one, other) >= 0)
+            done += len(one)
+        return chances if chances.ndim else chances.astype(float)[()]
 
-    @cached_property
+    @lazy_property
     def count_distribution(self) -> dict[int, float]:
         """For each number of segments, its share of the calibrated draws."""
         counts, times = np.unique(self._draws.max(1) + 1, return_counts=True)
         return dict(zip(counts.tolist(), (times / times.sum()).tolist(), strict=True))
 
-    @cached_property
+    @lazy_property
     def alternatives(self) -> list["Segmentation"]:
         """This segmentation, then the other distinct modes that the starts found, by their ELBO."""
         areas, distinct = self.fit.data[0].graph.areas, [self]
@@ -113,17 +138,17 @@ class Segmentation:
                 distinct.append(other)
         return distinct
 
-    @cached_property
+    @lazy_property
     def _superpixels(self) -> np.ndarray:
         return self.fit.data[0].place(self.fit.data[0].graph.index, NO_SEGMENT)
 
-    @cached_property
+    @lazy_property
     def _ensemble(self) -> CalibratedDraws:
         fits, data = self.fit.restarts, self.fit.data
         modes = [Segmentation(fit).assignments for fit in fits]
         return CalibratedDraws(data[0], mean_descriptors(data), modes, [fit.elbo for fit in fits])
 
-    @cached_property
+    @lazy_property
     def _draws(self) -> np.ndarray:
         return self._ensemble.draws(DRAWS, seed=0)
 

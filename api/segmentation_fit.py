@@ -3,7 +3,6 @@
 import os
 import time
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +23,8 @@ from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.isolation import seeded, single_threaded
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Data, Vocabulary, preprocess
+from dpyseg.preprocessing.checks import make_plain
+from dpyseg.preprocessing.exclusion import lazy_property, public
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 
 
@@ -36,26 +37,26 @@ class SegmentationFit(Fit):
     def _optimise(cls, model: Program, data: Data, options: Options) -> Self:
         return solve(cls, model, data, options)
 
-    @cached_property
+    @lazy_property
     def assignments(self) -> list[np.ndarray]:
         """For each image, (N,): the likeliest region of each superpixel."""
         if not self.responsibilities:
             raise ValueError("this model has no discrete site called 'labels'")
         return [probs.argmax(1) for probs in self.responsibilities]
 
-    @cached_property
+    @lazy_property
     def labels(self) -> list[np.ndarray]:
         """For each image, (H, W): the likeliest region of each pixel. A region may be in pieces."""
         return [self.data[n].paint(own) for n, own in enumerate(self.assignments)]
 
-    @cached_property
+    @lazy_property
     def categories(self) -> list[np.ndarray]:
         """For each image, (H, W): the likeliest category of each pixel, in shared ids."""
         if not self.category_probs:
             raise ValueError("this model has no categories: fit HPY or MultiImageDPY")
         return [self.data[n].paint(probs.argmax(1)) for n, probs in enumerate(self.class_probs())]
 
-    @cached_property
+    @lazy_property
     def collection(self) -> "Collection":
         """The categories of a fit of `HPY` or `MultiImageDPY`, to label new images with."""
         structure = check_shareable(self.model, self.data)
@@ -65,12 +66,15 @@ class SegmentationFit(Fit):
         shared = SharedFactors.of(structure, lambda site: self.params[f"{site.name}.concentration"])
         return Collection(self.model, self.data.vocabulary, shared, self.options.seed)
 
+    @public
     def held_out_score(self, histogram: str, seed: int = 0) -> float:
         return held_out_score(self, histogram, seed)
 
+    @public
     def diagnose(self, seed: int = 0) -> Diagnosis:
         return diagnose(self.restarts, seed)
 
+    @public
     def to_arviz(self, draws: int = 100, seed: int = 0) -> Any:
         return to_arviz(self.restarts, draws, seed)
 
@@ -87,6 +91,9 @@ class Collection:
     shared: SharedFactors = field(repr=False)
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        make_plain(self)
+
     def label(self, image: ImageSource, mask: np.ndarray | None = None) -> np.ndarray:
         """(H, W): the category of each pixel of an image, in this collection's ids."""
         pixels = read_pixels(image, mask)
@@ -98,6 +105,7 @@ class Collection:
         with single_threaded():
             return self.fit_data(preprocess(image, vocabulary=self.vocabulary))
 
+    @public
     def fit_data(self, data: Data) -> SegmentationFit:
         """As `fit`, for one image that is already preprocessed."""
         started, run = time.perf_counter(), fit_locally(self.model, self.shared, data, self.seed)

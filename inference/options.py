@@ -15,7 +15,7 @@ from dpyseg.inference.bounds.closed_form import ClosedFormELBO
 from dpyseg.inference.bounds.natural_gradient import NaturalGradient
 from dpyseg.inference.run import Callback
 from dpyseg.models.tracing.structure import Program
-from dpyseg.preprocessing.checks import check_count, check_positive, check_seed
+from dpyseg.preprocessing.checks import check_count, check_positive, check_seed, make_plain
 
 Init = str | np.ndarray | Sequence[np.ndarray] | Mapping[str, Tensor] | None
 
@@ -34,6 +34,7 @@ class Options:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        make_plain(self)
         check_seed(self.seed)
         if isinstance(self.loss, type):
             raise TypeError(f"pass a loss, such as {self.loss.__name__}(), and not its class")

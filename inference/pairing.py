@@ -69,5 +69,8 @@ class _FittedParams(Messenger):
         name = message["name"]
         if name in self.params:
             message["name"] = self.prefix + name
-            message["args"] = (message["name"], self.params[name].clone)
+            value, declared = self.params[name], message["args"][1:2]
+            # The program may now run on another device than the one that it was fitted on.
+            device = getattr(declared[0], "device", value.device) if declared else value.device
+            message["args"] = (message["name"], lambda: value.to(device, copy=True))
             message["kwargs"]["constraint"] = self.constraints[name]

@@ -5,7 +5,6 @@ import os
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any, Self, TypeVar
 
@@ -20,6 +19,7 @@ from dpyseg.models.isolation import isolated
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing.checks import check_count, check_seed
+from dpyseg.preprocessing.exclusion import lazy_property, public
 
 
 class FitWarning(UserWarning):
@@ -86,12 +86,13 @@ class Fit(ABC):
             **measured,
         )
 
+    @public
     def refit(self, seed: int, data: Any = None) -> Self:
         """Fit the same declaration with the same options, another seed and perhaps other data."""
         options = replace(self.options.for_repeat(), seed=seed)
         return self.solve(self.declared, data or self.data, options)
 
-    @cached_property
+    @lazy_property
     def restarts(self) -> list[Self]:
         """This fit, then each of its other starts, run on until it converges."""
         options, fits = replace(self.options.for_repeat(), guide=self.guide), [self]
@@ -100,6 +101,7 @@ class Fit(ABC):
             fits.append(replace(fit, history=history + fit.history))
         return fits
 
+    @public
     def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
         """Draws of every latent site from the guide, stacked on a first axis of length `count`."""
         check_count("count", count, 10**6)

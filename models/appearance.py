@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pyro.distributions import Dirichlet, TorchDistribution
 from torch import Tensor
 
-from dpyseg.preprocessing.checks import check_positive
+from dpyseg.preprocessing.checks import check_positive, make_plain
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Appearance:
     data_share: float = 0.0
 
     def __post_init__(self) -> None:
+        make_plain(self)
         check_positive("concentration", self.concentration)
         if not 0 <= self.adaptation < 1:
             raise ValueError(f"adaptation must lie in [0, 1), not {self.adaptation!r}")

@@ -14,8 +14,9 @@ from dpyseg.models.appearance import Appearance
 from dpyseg.models.distributions import WordCounts
 from dpyseg.models.isolation import isolated
 from dpyseg.models.sticks import PitmanYor
-from dpyseg.preprocessing.checks import check_count, check_positive
+from dpyseg.preprocessing.checks import check_count, check_positive, make_plain
 from dpyseg.preprocessing.data import Data, Scene
+from dpyseg.preprocessing.exclusion import public
 
 MAX_TRUNCATION = 256
 RESERVED = {
@@ -74,6 +75,7 @@ class Model(ABC):
     default_init: ClassVar[str] = "auto"
 
     def __post_init__(self) -> None:
+        make_plain(self)
         check_count("truncation", self.truncation, MAX_TRUNCATION)
         if self.detail is not None:
             check_positive("detail", self.detail)
@@ -93,6 +95,7 @@ class Model(ABC):
     @abstractmethod
     def __call__(self, data: Data) -> Values: ...
 
+    @public
     def simulate(self, data: Data, seed: int = 0) -> Simulation:
         """Run forward: draw partitions of `data`'s superpixels, and histograms with its totals."""
         with isolated(seed), torch.no_grad():

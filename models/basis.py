@@ -1,11 +1,12 @@
 """A unit-variance Gaussian process over superpixels, as a few smooth functions plus noise."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from dpyseg.preprocessing.exclusion import lazy_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,28 +33,28 @@ class Basis:
         """(N, N): A A' + diag(psi)."""
         return self.loadings @ self.loadings.T + self.noise.diag()
 
-    @cached_property
+    @lazy_property
     def design(self) -> Tensor:
         """(N, 1 + R): maps (threshold, w) to the margins (threshold - A w) / sqrt(psi)."""
         return F.pad(-self.loadings, (1, 0), value=1.0) * self.noise.rsqrt()[:, None]
 
-    @cached_property
+    @lazy_property
     def projection(self) -> Tensor:
         """(R, N): maps a layer u to E[w | u]."""
         return torch.cholesky_solve(
             (self.loadings.T / self.noise).double(), self._capacitance
         ).float()
 
-    @cached_property
+    @lazy_property
     def precision_diagonal(self) -> Tensor:
         """(N,): the diagonal of the inverse covariance, by Woodbury's identity."""
         return (1 - (self.loadings * self.projection.T).sum(-1)) / self.noise
 
-    @cached_property
+    @lazy_property
     def log_determinant(self) -> Tensor:
         return 2 * self._capacitance.diagonal().log().sum() + self.noise.double().log().sum()
 
-    @cached_property
+    @lazy_property
     def _capacitance(self) -> Tensor:
         scaled = self.design[:, 1:].double()
         return torch.linalg.cholesky(scaled.T @ scaled + torch.eye(self.rank, device=scaled.device))

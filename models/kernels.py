@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dpyseg.models.basis import Basis
 from dpyseg.models.settings import Learned, current_value, initial_value
-from dpyseg.preprocessing.checks import check_count, check_positive
+from dpyseg.preprocessing.checks import check_count, check_positive, make_plain
 from dpyseg.preprocessing.graph import Graph
 
 MAX_RANK = 512
@@ -37,6 +37,7 @@ class Kernel:
     uses_contours: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        make_plain(self)
         check_count("rank", self.rank, MAX_RANK)
         if not 1e-4 <= self.least_noise < 1:
             raise ValueError(f"least_noise must lie in [0.0001, 1), not {self.least_noise!r}")

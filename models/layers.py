@@ -21,6 +21,7 @@ from dpyseg.models.distributions import (
 )
 from dpyseg.models.kernels import ContourKernel, Kernel, NotPositiveDefinite
 from dpyseg.preprocessing.data import Scene
+from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.graph import Graph
 
 _BASES: WeakKeyDictionary[Graph, tuple[Kernel, Basis]] = WeakKeyDictionary()
@@ -33,7 +34,7 @@ def basis_of(kernel: Kernel, graph: Graph) -> Basis:
         # A user's kernel may hold settings that are not among the fields which `==` compares.
         if known is kernel or (type(kernel).__module__ == Kernel.__module__ and known == kernel):
             return basis
-    with poutine.trace(param_only=True) as learned:
+    with exclusive(keep_no_grad=True), poutine.trace(param_only=True) as learned:
         basis = kernel.basis(graph)
     if not learned.trace.nodes:
         _BASES[graph] = kernel, basis
@@ -61,7 +62,7 @@ class LayeredModel(Model):
     def __post_init__(self) -> None:
         super().__post_init__()
         try:
-            with _InitialValues():
+            with exclusive(), _InitialValues():
                 self.kernel.basis(Graph.grid(6, 6))
         except (NotPositiveDefinite, NotImplementedError):
             raise

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import pyro
 import torch
 from pyro import poutine
@@ -15,9 +16,10 @@ from torch import Tensor
 
 from dpyseg.models.base import Simulation, Values
 from dpyseg.models.distributions import LazyDistribution, draw_counts, log_multinomial_coefficient
-from dpyseg.models.isolation import seeded
-from dpyseg.preprocessing.checks import check_count, check_positive
+from dpyseg.models.isolation import isolated
+from dpyseg.preprocessing.checks import check_count, check_positive, make_plain
 from dpyseg.preprocessing.corpus import Corpus, check_corpus
+from dpyseg.preprocessing.exclusion import public
 
 MAX_TOPICS = 4096
 MAX_TABLE = 2**25  # top topics times the counts in a document
@@ -94,8 +96,9 @@ class RLDA:
     def __post_init__(self) -> None:
         topics = (self.topics,) if isinstance(self.topics, Integral) else tuple(self.topics)
         object.__setattr__(self, "topics", topics)
-        if isinstance(self.smoothing, Sequence):
+        if isinstance(self.smoothing, Sequence | np.ndarray):
             object.__setattr__(self, "smoothing", tuple(self.smoothing))
+        make_plain(self)
         if not topics or len(self.smoothings) != len(topics):
             raise ValueError("topics needs a number for each layer, and smoothing one or as many")
         check_positive("concentration", self.concentration)
@@ -139,9 +142,10 @@ class RLDA:
             pyro.sample("tokens", Tokens(mixtures, layers, corpus.counts), obs=corpus.counts)
         return values
 
+    @public
     def simulate(self, corpus: Corpus, seed: int = 0) -> Simulation:
         """Run forward: draw topics, and documents as long as those of `corpus`."""
-        with seeded(seed), torch.no_grad():
+        with isolated(seed), torch.no_grad():
             sites: Any = poutine.trace(poutine.uncondition(self)).get_trace(corpus).nodes
         drawn = replace(corpus, counts=sites["tokens"]["value"])
         return Simulation(drawn, sites["_RETURN"]["value"])

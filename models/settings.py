@@ -7,12 +7,17 @@ import torch
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
+from dpyseg.preprocessing.checks import make_plain
+
 
 @dataclass(frozen=True)
 class Learned:
     """Marks a hyperparameter that is fitted by maximising the ELBO, from `initial`."""
 
     initial: float
+
+    def __post_init__(self) -> None:
+        make_plain(self)
 
 
 def initial_value(setting: float | Learned) -> float:

@@ -7,7 +7,7 @@ from pyro.distributions import Beta, TorchDistribution, constraints
 
 from dpyseg.models.distributions import ProbitBeta
 from dpyseg.models.settings import Learned, current_value, initial_value
-from dpyseg.preprocessing.checks import check_positive
+from dpyseg.preprocessing.checks import check_positive, make_plain
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class PitmanYor:
     concentration: float | Learned = 1.0
 
     def __post_init__(self) -> None:
+        make_plain(self)
         discount, concentration = initial_value(self.discount), initial_value(self.concentration)
         if not 0 <= discount < 1:
             raise ValueError(f"discount must lie in [0, 1), not {discount!r}")

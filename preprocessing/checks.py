@@ -1,9 +1,28 @@
-"""Checks on the numbers that users pass. Each message names the setting."""
+"""The numbers that users pass, and checks on them. Each message names the setting."""
 
 import math
+from dataclasses import fields
 from numbers import Integral, Real
+from typing import Any
 
+import numpy as np
 import torch
+
+
+def plain(value: Any) -> Any:
+    """A NumPy scalar, or a tuple of them, in Python's own types. Anything else stays as it is.
+
+    NumPy's numbers overflow, round to their own precision, and are refused by torch and JSON.
+    """
+    if type(value) is tuple:
+        return tuple(map(plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def make_plain(settings: Any) -> None:
+    """Apply `plain` to each field of a frozen dataclass."""
+    for name in (each.name for each in fields(settings) if each.init):
+        object.__setattr__(settings, name, plain(getattr(settings, name)))
 
 
 def check_positive(name: str, value: object) -> None:

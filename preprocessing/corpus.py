@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpyseg.preprocessing.checks import check_count
+from dpyseg.preprocessing.checks import check_count, make_plain, plain
 from dpyseg.preprocessing.data import whole_counts
+from dpyseg.preprocessing.exclusion import exclusive, public
 from dpyseg.preprocessing.images.decoding import ImageError
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.images.reading import ImageSource
@@ -33,6 +34,7 @@ class Corpus:
     total: int | None = None  #: in a minibatch, the documents of the whole corpus
 
     def __post_init__(self) -> None:
+        make_plain(self)
         counts = whole_counts("counts", self.counts).contiguous()
         if counts.ndim < 2 or counts.numel() == 0:
             shape = tuple(counts.shape)
@@ -52,6 +54,7 @@ class Corpus:
         sources = [images] if isinstance(images, ImageSource) else list(images)
         if not sources:
             raise ValueError("a corpus needs at least one image")
+        documents = plain(documents)
         check_count("documents", documents, MOST_COUNTS // (128 * sift.span**2))
         rng, parts = np.random.default_rng(seed), []
         shares = np.diff(np.linspace(0, documents, len(sources) + 1).round().astype(int))
@@ -64,8 +67,9 @@ class Corpus:
                 on_error(error)
                 continue
             members, descriptors = sift.members(*grid.shape[:2]), grid.flatten(0, 1)
-            filled = descriptors.flatten(1).any(1)[members].view(len(members), -1).any(1)
-            parts.append(descriptors[members[rng.permutation(np.flatnonzero(filled))[:share]]])
+            with exclusive():
+                filled = descriptors.flatten(1).any(1)[members].view(len(members), -1).any(1)
+                parts.append(descriptors[members[rng.permutation(np.flatnonzero(filled))[:share]]])
         if not sum(map(len, parts)):
             raise ValueError("the images are blank or unreadable: they have nothing to learn from")
         return cls(torch.cat(parts), sift)
@@ -97,6 +101,7 @@ class Corpus:
     def batches(self, size: int) -> Iterator["Corpus"]:
         return (self.batch(slice(first, first + size)) for first in range(0, len(self), size))
 
+    @public
     def split(self, share: float, seed: int = 0) -> tuple["Corpus", "Corpus"]:
         """The tokens that remain, and a random share that is held out, of every document."""
         counts = self.counts.cpu().numpy().astype(np.int64)

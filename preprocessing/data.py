@@ -8,11 +8,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT, bounds, enlarge, filled, stretch
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
 
+@exclusive(keep_no_grad=True)
 def whole_counts(name: str, value: ArrayLike | Tensor) -> Tensor:
     """As float32, checked."""
     counts = (value if isinstance(value, Tensor) else torch.tensor(np.array(value))).float()
@@ -20,7 +22,7 @@ def whole_counts(name: str, value: ArrayLike | Tensor) -> Tensor:
         raise ValueError(f"{name} has negative counts")
     if counts.frac().any():  # true of NaN and infinity too
         raise ValueError(f"{name} must be whole numbers")
-    return counts
+    return counts.clone() if counts.is_inference() else counts  # those cannot enter a gradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,11 @@ class Scene:
     @property
     def device(self) -> torch.device:
         return next(iter(self.counts.values())).device
+
+    @property
+    def input_size(self) -> tuple[int, ...]:
+        """(H, W)."""
+        return self._shape if self.mask is None else self.mask.shape
 
     def paint(self, ids: np.ndarray, rgb: np.ndarray | None = None) -> np.ndarray:
         """(H, W): one id per superpixel, over its pixels at the input's size.

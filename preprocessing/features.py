@@ -8,7 +8,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 from skimage.color import rgb2hsv, rgb2lab
 
-from dpyseg.preprocessing.checks import check_count
+from dpyseg.preprocessing.checks import check_count, make_plain
 from dpyseg.preprocessing.filters import ORIENTED, brightness, filter_responses
 from dpyseg.preprocessing.images.picture import Picture
 
@@ -26,6 +26,7 @@ class Feature(ABC):
     shares: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        make_plain(self)
         for size in self.sizes:
             check_count("words", size, MAX_WORDS, least=2)
 

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from dpyseg.preprocessing.exclusion import exclusive
+
 ORIENTATIONS = 6
 SCALES = (1.0, 2.0)  # standard deviations across a filter, in pixels
 ORIENTED = len(SCALES) * ORIENTATIONS  # even filters, and as many odd ones
@@ -43,6 +45,7 @@ def brightness(rgb: np.ndarray) -> np.ndarray:
     return rgb @ (np.array([0.299, 0.587, 0.114], np.float32) / 255)
 
 
+@exclusive()
 def filter_responses(plane: np.ndarray, stride: int = 1) -> np.ndarray:
     """(h / stride, w / stride, 26): the bank's responses to an (h, w) float32 plane."""
     padded = torch.from_numpy(np.pad(plane, RADIUS, "reflect"))

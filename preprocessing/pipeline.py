@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from dpyseg.preprocessing.data import Data, Scene
+from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.images.decoding import ImageError
 from dpyseg.preprocessing.images.enlarging import stretch
@@ -80,6 +81,7 @@ def preprocess(
     return Data([_scene(vocabulary, p, described.pop(p, None)) for p in pictures], vocabulary)
 
 
+@exclusive()
 def _scene(vocabulary: Vocabulary, picture: Picture, grids: Descriptors | None) -> Scene:
     graph = vocabulary.superpixels(picture)
     if picture.inside is not None:

@@ -10,7 +10,8 @@ from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpyseg.preprocessing.checks import check_count
+from dpyseg.preprocessing.checks import check_count, make_plain
+from dpyseg.preprocessing.exclusion import public
 from dpyseg.preprocessing.filters import brightness
 
 ORIENTATIONS = 8  # V, the words
@@ -35,6 +36,7 @@ class DenseSIFT:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", tuple(self.groups))
+        make_plain(self)
         for name, most in {"cell": 32, "stride": 32, "tokens": 255, "side": 1024}.items():
             check_count(name, getattr(self, name), most)
         for side in self.groups:
@@ -55,6 +57,7 @@ class DenseSIFT:
         if count != len(self.groups) + 1:
             raise ValueError("features need one layer more than DenseSIFT has groups")
 
+    @public
     def descriptors(self, rgb: np.ndarray) -> Tensor:
         """(rows, columns, 16, 8) uint8 counts, on a grid that spans the image.
 
@@ -70,6 +73,7 @@ class DenseSIFT:
         energy = _orientations(np.pad(gaussian_filter(np.asarray(grey), 0.7), margins, "edge"))
         return _as_counts(self._pooled(energy), self.tokens)
 
+    @public
     def members(self, rows: int, columns: int, step: int = 1) -> Tensor:
         """(D, X_L, ..., X_1): the descriptor numbers of a document at every `step`-th place."""
 

@@ -8,6 +8,7 @@ import torch
 from scipy import sparse
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
+from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import stretch
@@ -30,6 +31,7 @@ def check_methods(superpixels: object, features: Sequence[object] | None) -> Non
         raise TypeError(f"features must be such as [Colour(), Texture()], not {features!r}")
 
 
+@exclusive()
 def describe(features: Sequence[Feature], picture: Picture) -> Descriptors:
     """Each feature's (rows, columns, D) grid."""
     grids = {f.name: np.atleast_3d(np.asarray(f.describe(picture), np.float32)) for f in features}
@@ -62,6 +64,7 @@ class Vocabulary:
     centres: Mapping[str, np.ndarray] = field(repr=False)
 
     @classmethod
+    @exclusive()
     def learn(
         cls,
         superpixels: Superpixels,

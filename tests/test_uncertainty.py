@@ -1,4 +1,6 @@
 import itertools
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -92,3 +94,50 @@ def test_the_command_writes_the_maps(tmp_path):
         np.testing.assert_allclose(
             np.asarray(Image.open(tmp_path / "out" / folder / "a.png")) / 255, values, atol=0.002
         )
+
+
+@pytest.fixture(scope="module")
+def large():
+    """A megapixel, of which a strip is masked."""
+    pixels = np.asarray(Image.fromarray(layered_picture()[0]).resize((1200, 800)))
+    mask = np.broadcast_to(np.arange(1200) >= 10, (800, 1200))
+    result = dpyseg.segment(pixels, mask=mask, superpixels=dpyseg.preprocessing.Watershed(100))
+    result.sample(1), result.same_segment((0, 0), (0, 0))
+    return result
+
+
+def with_spare_bytes(call):
+    """What a call returns, and the most memory that it took beyond that."""
+    tracemalloc.start()
+    try:
+        return (found := call()), tracemalloc.get_traced_memory()[1] - found.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_samples_are_narrow_and_are_not_held_twice(large):
+    draws, spare = with_spare_bytes(lambda: large.sample(20))
+    assert draws.dtype == np.int8 and spare < 14 * draws[0].size
+    assert ((draws == dpyseg.NO_SEGMENT) == (large.labels < 0)).all()
+    for name in ("uncertainty", "boundary_probability"):
+        values, spare = with_spare_bytes(partial(getattr, large, name))
+        assert values.dtype == np.float32 and spare < 14 * values.size
+
+
+def test_samples_widen_for_many_segments():
+    mask = (np.indices((36, 36)) % 3).all(0)  # 144 islands
+    draws = dpyseg.segment(np.zeros(mask.shape, np.uint8), mask=mask).sample(1)
+    assert draws.dtype == np.int16 and np.unique(draws).tolist() == list(range(-1, 144))
+
+
+def test_many_pairs_take_no_more_memory_than_a_few(large):
+    every = np.moveaxis(np.indices(large.labels.shape), 0, -1)
+    chances, spare = with_spare_bytes(lambda: large.same_segment((5, 600), every))
+    assert chances.dtype == np.float32 and spare < 10e6
+    assert chances[5, 600] == 1 and not chances[:, :10].any()
+    some = every[::40, ::30].reshape(-1, 2)
+    table, spare = with_spare_bytes(lambda: large.same_segment(some[:, None], some))
+    assert table.shape == (800, 800) and spare < 10e6
+    assert table[70].tolist() == [large.same_segment(some[70], other) for other in some]
+    assert large.same_segment(some[:0], (0, 0)).shape == (0,)
+    assert isinstance(large.same_segment((0, 0), (0, 0)), float)

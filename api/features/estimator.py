@@ -50,6 +50,10 @@ class TopicFeatures(TransformerMixin, BaseEstimator):
         self.extractor_ = learn_features(_images(X), **self.get_params(deep=False))
         return self
 
+    def fit_transform(self, X: Iterable[ImageSource], y: Any = None, **options: Any) -> np.ndarray:
+        images = _images(X)  # a generator can be read only once
+        return self.fit(images, y, **options).transform(images)
+
     def transform(self, X: Iterable[ImageSource]) -> np.ndarray:
         check_is_fitted(self)
         return self.extractor_.transform(_images(X))

@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +17,8 @@ from dpyseg.api.files.declarations import from_json, to_json
 from dpyseg.guides.topic_table import TopicTable, geometric_mean
 from dpyseg.inference.rlda.svi import ITERATIONS, fed_forward
 from dpyseg.preprocessing import DenseSIFT, Feature, Picture
-from dpyseg.preprocessing.checks import check_count, check_device
+from dpyseg.preprocessing.checks import check_count, check_device, make_plain
+from dpyseg.preprocessing.exclusion import lazy_property, public
 from dpyseg.preprocessing.images.reading import ImageSource
 from dpyseg.preprocessing.sift import CELLS, ORIENTATIONS
 
@@ -38,6 +38,7 @@ class Extractor:
     step: int = 1  #: descriptors between documents; 2 takes a quarter of the time
 
     def __post_init__(self) -> None:
+        make_plain(self)
         check_count("step", self.step, max(self.sift.span, 4))
         self.sift.check_layers(len(self.layers))
         positions = [CELLS**2, *(side**2 for side in self.sift.groups)]
@@ -55,9 +56,11 @@ class Extractor:
         """The number of topics in each layer."""
         return tuple(map(len, self.layers))
 
+    @public
     def to(self, device: str | torch.device) -> "Extractor":
         return replace(self, layers=[layer.to(check_device(device)) for layer in self.layers])
 
+    @public
     def __call__(self, image: ImageSource) -> np.ndarray:
         """(21 sum(sizes),): for each layer, the roots of its largest activations in a pyramid.
 
@@ -74,6 +77,7 @@ class Extractor:
         rows = [self(image) for image in images]
         return np.array(rows, np.float32).reshape(-1, sum(n**2 for n in PYRAMID) * sum(self.sizes))
 
+    @public
     def activations(self, image: ImageSource) -> list[np.ndarray]:
         """For each layer, (rows, columns, T) on the descriptors' grid, which spans the image."""
         descriptors = self._descriptors(image)
@@ -128,11 +132,11 @@ class Extractor:
                     layers.append(fed_forward(layers[-1], table, self.alpha))
                 yield part, [active.flatten(0, -2) for active in layers]
 
-    @cached_property
+    @lazy_property
     def _bottom(self) -> TopicTable:
         return TopicTable([geometric_mean(self.layers[0])])
 
-    @cached_property
+    @lazy_property
     def _tables(self) -> list[TopicTable]:
         means = [geometric_mean(layer) for layer in self.layers]
         return [TopicTable(means)] if self.joint else [TopicTable([mean]) for mean in means]
@@ -166,6 +170,7 @@ class Topics(Feature):
     shares: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
+        make_plain(self)
         check_layer(self.extractor, self.layer)
         object.__setattr__(self, "words", self.extractor.sizes[self.layer])
 

@@ -16,7 +16,7 @@ from dpyseg.inference.rlda.svi import BROAD_TOPICS, feed_forward, initial_topics
 from dpyseg.models import RLDA
 from dpyseg.models.isolation import isolated
 from dpyseg.preprocessing import Corpus, DenseSIFT
-from dpyseg.preprocessing.checks import check_count, check_device, check_seed
+from dpyseg.preprocessing.checks import check_count, check_device, check_seed, plain
 from dpyseg.preprocessing.images.decoding import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource
 
@@ -64,7 +64,7 @@ def learn_features(
     model = RLDA(topics)  # type: ignore[arg-type]
     if method not in METHODS:
         raise ValueError(f"method must be one of {list(METHODS)}, not {method!r}")
-    steps = METHODS[method][0] if steps is None else steps
+    steps = METHODS[method][0] if steps is None else plain(steps)
     check_count("steps", steps, 10**9)
     check_seed(seed)
     sift = sift or DenseSIFT(groups=(4, *[2] * len(model.topics))[: len(model.topics) - 1])

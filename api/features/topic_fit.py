@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +27,7 @@ from dpyseg.inference.rlda.solve import solve_topics
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Corpus
 from dpyseg.preprocessing.corpus import check_corpus
+from dpyseg.preprocessing.exclusion import lazy_property, public
 
 ARVIZ_DOCUMENTS = 256
 
@@ -41,7 +41,7 @@ class TopicFit(Fit):
     def _optimise(cls, model: Program, data: Corpus, options: Options) -> Self:
         return solve_topics(cls, model, data, options)
 
-    @cached_property
+    @lazy_property
     def topics(self) -> list[np.ndarray]:
         """For each layer from the bottom, (T, positions, symbols): the mean of phi."""
         means = [dirichlet_mean(x).cpu().numpy() for x in layers_of(self)[0]]
@@ -53,15 +53,17 @@ class TopicFit(Fit):
         """For each layer, (T, positions): the mean of chi."""
         return [layer.sum(-1) for layer in self.topics]
 
+    @public
     def mixtures(self, corpus: Corpus | None = None) -> np.ndarray:
         """(D, T_L): the mean of theta for the fit's own documents, or for new ones."""
         return mixtures_of(*layers_of(self), self._alike(corpus or self.data)).cpu().numpy()
 
+    @public
     def perplexity(self, corpus: Corpus, seed: int = 0) -> float:
         """Of half the tokens of new documents, given the other half. Lower is better."""
         return perplexity(*layers_of(self), *self._alike(corpus).split(0.5, seed))
 
-    @cached_property
+    @lazy_property
     def extractor(self) -> Extractor:
         """The topics alone, to describe new images with."""
         if self.data.sift is None:
@@ -69,11 +71,13 @@ class TopicFit(Fit):
         layers, alpha = layers_of(self)
         return Extractor(self.data.sift, layers, alpha.mean().item())
 
+    @public
     def to_arviz(self, draws: int = 100, seed: int = 0) -> Any:
         """As for any fit, with the first 256 documents standing for the corpus."""
         few = replace(self, data=self.data.select(slice(ARVIZ_DOCUMENTS)))
         return to_arviz([few], draws, seed, topic_dimensions(few))
 
+    @public
     def held_out_score(self, histogram: str = "tokens", seed: int = 0) -> float:
         seen, hidden = self.data.split(HIDDEN_SHARE, seed)
         return -math.log(perplexity(*layers_of(self.refit(seed, seen)), seen, hidden))
@@ -81,6 +85,7 @@ class TopicFit(Fit):
     def save(self, path: str | os.PathLike) -> None:
         save_fit(self, path)
 
+    @public
     def diagnose(self, seed: int = 0) -> Diagnosis:
         return diagnose_topics(self)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import transform_to
 
 from dpyseg.inference.bounds.terms import Assignment
+from dpyseg.preprocessing.checks import plain
 
 
 class NaturalGradient(PyroOptim):
@@ -24,6 +25,7 @@ class NaturalGradient(PyroOptim):
     def __init__(
         self, step_size: float = 0.5, learning_rate: float = 0.1, stiff: Container[str] = ()
     ) -> None:
+        step_size, learning_rate = plain((step_size, learning_rate))
         if not 0 < step_size <= 1:
             raise ValueError(f"step_size must lie in (0, 1], not {step_size!r}")
 

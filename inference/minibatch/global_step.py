@@ -13,6 +13,7 @@ from torch import Tensor
 from dpyseg.inference.bounds.categories import EMPTY, SharedFactors
 from dpyseg.inference.minibatch.local_step import ImageStatistics
 from dpyseg.inference.search.category_moves import FULL_SWEEPS, RegionMixture
+from dpyseg.preprocessing.checks import make_plain
 
 SAMPLE_IMAGES = 512
 BATCHES_BETWEEN_MOVES = 8
@@ -26,6 +27,9 @@ class Schedule:
     batch_size: int
     batches: int
     seed: int
+
+    def __post_init__(self) -> None:
+        make_plain(self)
 
     def order(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([self.seed, epoch]).permutation(self.images)

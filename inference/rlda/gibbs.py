@@ -17,11 +17,13 @@ from scipy.special import gammaln
 from torch import Tensor
 
 from dpyseg.guides.base import prior_concentration
+from dpyseg.models.isolation import isolated
 from dpyseg.models.tracing.rlda import topics_of
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing.checks import check_count, check_seed
 from dpyseg.preprocessing.compiling import compiled
 from dpyseg.preprocessing.corpus import Corpus
+from dpyseg.preprocessing.exclusion import public
 
 MOST_TOKENS = 10**8
 SETTLING_SWEEPS = 8
@@ -118,7 +120,8 @@ class GibbsSampler:
 
     def __init__(self, model: Program, corpus: Corpus, seed: int = 0) -> None:
         check_seed(seed)
-        structure = topics_of(model, corpus)
+        with isolated():
+            structure = topics_of(model, corpus)
         if (
             structure is None
             or structure.fallback_reasons
@@ -153,7 +156,7 @@ class GibbsSampler:
     def settle(self, params: Mapping[str, Tensor]) -> None:
         """Move to a state that suits the given topics, by sweeping with them as the prior."""
         given = [
-            params.get(f"{name}.concentration", torch.empty(0)).cpu().double().numpy()
+            params.get(f"{name}.concentration", torch.empty(0)).detach().cpu().double().numpy()
             for name in self.names
         ]
         if [x.shape for x in given] != [x.shape for x in self.priors]:
@@ -228,6 +231,7 @@ class Chain:
     params: dict[str, Tensor] = field(repr=False)  #: which `dpyseg.fit` takes as `init`
 
 
+@public
 def gibbs(
     model: Program,
     corpus: Corpus,

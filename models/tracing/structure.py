@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from dpyseg.models.distributions import log_multinomial_coefficient
 from dpyseg.models.isolation import seeded
 from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data
+from dpyseg.preprocessing.exclusion import lazy_property
 
 #: A model or a guide, which takes `Data` or a `Corpus`.
 Program = Callable[[Any], Any]
@@ -41,7 +41,7 @@ class Histogram:
     site: Site
     appearance: Site
 
-    @cached_property
+    @lazy_property
     def constant(self) -> Tensor:
         """The weighted log multinomial coefficients, summed."""
         return self.site.prior.weight * log_multinomial_coefficient(self.site.value).sum()
@@ -66,7 +66,7 @@ class ImageStructure:
         """T, the truncation."""
         return self.labels.prior.size
 
-    @cached_property
+    @lazy_property
     def evidence(self) -> Tensor:
         """(N, V): the counts of all histograms side by side, each times its weight tau."""
         sites = [histogram.site for histogram in self.histograms]
@@ -100,7 +100,7 @@ class Structure:
         """The appearances, then any category sticks. Their factors have closed-form updates."""
         return [site for site in (*self.appearances, self.category_sticks) if site]
 
-    @cached_property
+    @lazy_property
     def appearances(self) -> list[Site]:
         return list(dict.fromkeys(h.appearance for image in self.images for h in image.histograms))
 

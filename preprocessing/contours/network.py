@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dpyseg.preprocessing.exclusion import exclusive
+
 WIDTHS = (16, 32, 56, 80, 96)  # channels at strides 2, 4, 8, 16 and 32
 EMBEDDING_STRIDE = 4
 EMBEDDING_SIZE = 12
@@ -109,11 +111,12 @@ def save_weights(network: nn.Module, path: Path) -> None:
     np.savez_compressed(path, allow_pickle=False, **arrays)
 
 
+@exclusive()
 @cache
 def trained(kind: type[ContourNetwork | GuidedDecoder]) -> Any:
     """A network with its shipped weights, ready for inference."""
     with torch.random.fork_rng(devices=[]):  # initialising the layers draws random numbers
-        network = kind().float()
+        network = kind()
     with np.load(kind.weights, allow_pickle=False) as arrays:
         network.load_state_dict({name: torch.from_numpy(arrays[name]) for name in arrays})
     return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -126,6 +129,7 @@ class Maps(NamedTuple):
     embedding: np.ndarray
 
 
+@exclusive()
 @torch.no_grad()
 def predict(rgb: np.ndarray, tokens: Tensor | None = None) -> Maps:
     """The maps of (h, w, 3) uint8 pixels, guided by any (384, rows, columns) patch features."""

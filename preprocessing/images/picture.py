@@ -1,7 +1,6 @@
 """An image at the size at which it is worked on, and the maps derived from it."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 from PIL import Image
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from dpyseg.preprocessing.contours.network import GUIDE_PATCHES, Maps, predict
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL, patch_features
+from dpyseg.preprocessing.exclusion import lazy_property
 from dpyseg.preprocessing.images.enlarging import bounds, filled
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 
@@ -65,10 +65,10 @@ class Picture:
             self._patches[model, patches] = patch_features(self.rgb, model, patches)
         return self._patches[model, patches]
 
-    @cached_property
+    @lazy_property
     def _own_maps(self) -> Maps:
         return predict(self.rgb)
 
-    @cached_property
+    @lazy_property
     def _guided_maps(self) -> Maps:
         return predict(self.rgb, self.patch_features(DEFAULT_MODEL, GUIDE_PATCHES))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from dpyseg.preprocessing.checks import check_count
+from dpyseg.preprocessing.checks import check_count, make_plain
 from dpyseg.preprocessing.features import Colour, Embedding, Feature, Texture
 from dpyseg.preprocessing.graph import MAX_SUPERPIXELS, Graph
 from dpyseg.preprocessing.images.picture import Picture
@@ -19,6 +19,7 @@ class Superpixels(ABC):
     features: ClassVar[tuple[Feature, ...]] = (Colour(), Texture(), Embedding())
 
     def __post_init__(self) -> None:
+        make_plain(self)
         check_count("count", self.count, MAX_SUPERPIXELS)
 
     @abstractmethod
