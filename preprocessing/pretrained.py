@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from torch.nn import functional as F
 
+from dpyseg.preprocessing.checks import check_count, plain
+from dpyseg.preprocessing.contours.model_files import model_name
 from dpyseg.preprocessing.contours.network import GUIDE_PATCHES
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL
+from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.features import Embedding, Feature
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.superpixels.base import Superpixels
@@ -22,6 +26,12 @@ class Pretrained(Feature):
     model: str = DEFAULT_MODEL
     patches: int = 324  #: about this many cover an image
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("patches", self.patches, 10**6)
+        object.__setattr__(self, "model", model_name(self.model))
+
+    @exclusive()
     def describe(self, picture: Picture) -> np.ndarray:
         tokens = picture.patch_features(self.model, self.patches)
         grid = F.interpolate(tokens[None], scale_factor=2, mode="bilinear")
@@ -30,7 +40,8 @@ class Pretrained(Feature):
 
 def pretrained_features(choice: bool | str) -> tuple[Pretrained, ...]:
     """None for False, the default model's for True, or those of a model's name or folder."""
-    return (Pretrained(model=DEFAULT_MODEL if choice is True else str(choice)),) if choice else ()
+    name: Any = DEFAULT_MODEL if plain(choice) is True else choice
+    return (Pretrained(model=name),) if choice else ()
 
 
 def with_pretrained(

@@ -1,6 +1,8 @@
 """Pretrained words, with a tiny untrained transformer in a folder."""
 
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,12 @@ import dpyseg
 from dpyseg.analysis.metrics import adjusted_rand
 from dpyseg.api.cli.main import main
 from dpyseg.preprocessing import Picture, Pretrained
+from dpyseg.preprocessing.contours import model_files
+from dpyseg.preprocessing.contours.transformer import (
+    PretrainedUnavailable,
+    patch_features,
+    weights_digest,
+)
 from dpyseg.preprocessing.images import picture
 
 
@@ -74,3 +82,108 @@ def test_the_default_model_also_guides_the_contours_in_one_pass(monkeypatch):
     assert adjusted_rand(result.labels, truth) > 0.95
     both = Picture.read(pixels)
     assert np.abs(both.maps(pretrained=True).contours - both.contours).max() > 0.1
+
+
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+TINY |= {"image_size": 32, "intermediate_size": 16}
+TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 50_000}
+USABLE = {
+    "Yolos": TINY | {"image_size": [32, 48], "num_detection_tokens": 7},
+    "ViTMAE": TINY,
+    "DeiT": TINY,
+    "Beit": TINY,
+    "IJepa": TINY,
+    "Dinov2WithRegisters": TINY | {"num_register_tokens": 3},
+    "DINOv3ViT": TINY | {"num_register_tokens": 2},
+    "CLIPVision": TINY,
+    "CLIP": {"vision_config": TINY, "text_config": TEXT},
+    "Siglip": {"vision_config": TINY, "text_config": TEXT},
+}
+UNUSABLE = {
+    "Swin": {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 1], "window_size": 2},
+    "ConvNext": {"hidden_sizes": [4, 8], "depths": [1, 1], "num_stages": 2},
+    "ResNet": {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]},
+    "Bert": TEXT,
+    "ViT": TINY | {"num_channels": 1},
+}
+PIXELS = np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8)
+
+
+def saved_model(folder, kind="ViT", settings=TINY):
+    import transformers
+
+    network = transformers.AutoModel.from_config(getattr(transformers, f"{kind}Config")(**settings))
+    network.save_pretrained(folder)
+    return network.eval()
+
+
+@pytest.mark.parametrize("kind", USABLE)
+def test_each_patch_has_its_own_place_in_the_grid(kind, tmp_path):
+    saved_model(tmp_path, kind, USABLE[kind])
+    grid = patch_features(PIXELS, str(tmp_path), 15)
+    assert grid.shape == (16, 3, 5) and grid.equal(patch_features(PIXELS, str(tmp_path), 15))
+    for row, column in np.ndindex(3, 5):
+        changed = PIXELS.copy()
+        changed[4 * row : 4 * row + 4, 4 * column : 4 * column + 4] ^= 255
+        moved = (patch_features(changed, str(tmp_path), 15) - grid).norm(dim=0)
+        assert moved.argmax() == 5 * row + column
+
+
+@pytest.mark.parametrize("kind", UNUSABLE)
+def test_a_model_without_such_a_grid_is_refused_in_one_line(kind, tmp_path):
+    saved_model(tmp_path, kind, UNUSABLE[kind])
+    with pytest.raises(PretrainedUnavailable, match=r"\A[^\n]*not a vision transformer[^\n]*\Z"):
+        dpyseg.segment(PIXELS, pretrained=tmp_path)
+
+
+def test_missing_or_damaged_weights_are_refused(tmp_path):
+    saved_model(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    with pytest.raises(PretrainedUnavailable, match="weights lack"):
+        patch_features(PIXELS, str(tmp_path), 15)
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(PretrainedUnavailable, match="cannot load"):
+        patch_features(PIXELS, str(tmp_path), 15)
+
+
+@pytest.mark.parametrize(
+    ("declared", "pixels"),
+    [
+        ({"image_mean": [0.5, 0.4, 0.1], "image_std": 0.5}, (PIXELS / 255 - [0.5, 0.4, 0.1]) * 2),
+        ({"do_normalize": False, "rescale_factor": 0.01}, PIXELS / 100),
+        ({"do_rescale": False, "image_mean": 128, "image_std": 64}, PIXELS / 64 - 2),
+        (None, (PIXELS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]),
+    ],
+)
+def test_a_model_gets_the_pixels_that_it_declares(declared, pixels, tmp_path):
+    network = saved_model(tmp_path)
+    if declared:
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps(declared))
+    batch = torch.tensor(pixels).float().permute(2, 0, 1)[None]
+    expected = network(batch, interpolate_pos_encoding=True).last_hidden_state[0, 1:]
+    found = patch_features(PIXELS, str(tmp_path), 15)
+    torch.testing.assert_close(found.flatten(1).T, expected, atol=1e-4, rtol=0)
+
+
+def test_a_folder_is_kept_as_an_absolute_path(tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("mine", "./mine/", "~/mine", Path("mine"), tmp_path / "mine"):
+        assert Pretrained(model=name).model == str(tmp_path / "mine")
+    assert Pretrained(model="some/model").model == weights_digest("some/model") == "some/model"
+
+
+@pytest.mark.parametrize("tick", [0, 2], ids=["old files", "young files"])
+def test_new_weights_in_a_folder_are_noticed(tick, tmp_path, monkeypatch):
+    monkeypatch.setattr(model_files, "CLOCK_TICK", tick)
+    image, seen = Picture.read(PIXELS), []
+    for seed in (0, 1, 0):
+        torch.manual_seed(seed)
+        saved_model(tmp_path)
+        seen.append((weights_digest(str(tmp_path)), image.patch_features(str(tmp_path), 15).sum()))
+    assert seen[0] == seen[2] and all(a != b for a, b in zip(seen[0], seen[1], strict=True))
+    if not tick:
+        monkeypatch.delattr(model_files.hashlib, "file_digest")  # nothing is read again
+        assert weights_digest(str(tmp_path)) == seen[0][0]

@@ -108,7 +108,7 @@ def save_weights(network: nn.Module, path: Path) -> None:
     """Write plain arrays, with the convolution kernels in half precision."""
     state = network.state_dict().items()
     arrays = {name: (value.half() if value.ndim == 4 else value).numpy() for name, value in state}
-    np.savez_compressed(path, allow_pickle=False, **arrays)
+    np.savez_compressed(path, **arrays)
 
 
 @exclusive()

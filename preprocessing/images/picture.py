@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from dpyseg.preprocessing.contours.model_files import weights_digest
 from dpyseg.preprocessing.contours.network import GUIDE_PATCHES, Maps, predict
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL, patch_features
 from dpyseg.preprocessing.exclusion import lazy_property
@@ -61,9 +62,10 @@ class Picture:
 
     def patch_features(self, model: str, patches: int) -> Tensor:
         """(D, rows, columns) from a pretrained transformer, worked out once."""
-        if (model, patches) not in self._patches:
-            self._patches[model, patches] = patch_features(self.rgb, model, patches)
-        return self._patches[model, patches]
+        key = weights_digest(model), patches
+        if key not in self._patches:
+            self._patches[key] = patch_features(self.rgb, model, patches)
+        return self._patches[key]
 
     @lazy_property
     def _own_maps(self) -> Maps:
