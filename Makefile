@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -q -c constraints.txt
+LOWEST ?= .venv-lowest
+PYTEST_SETTINGS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE MPLBACKEND=Agg
 
-.PHONY: demo test docs notebooks lint
+.PHONY: demo test test-lowest docs notebooks lint
 
 demo: .venv/ready
 	mkdir -p demo
@@ -11,7 +13,10 @@ demo: .venv/ready
 	@echo "Open demo/overlays/coffee.jpg"
 
 test: .venv/ready-dev
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE MPLBACKEND=Agg $(BIN)/python -m pytest -n auto
+	$(PYTEST_SETTINGS) $(BIN)/python -m pytest -n auto
+
+test-lowest: $(LOWEST)/ready
+	$(PYTEST_SETTINGS) $(LOWEST)/bin/python -m pytest -n auto $(TESTS)
 
 # Every page is read afresh, because Sphinx reports a page's problems only when it reads it.
 docs: .venv/ready-docs
@@ -31,6 +36,12 @@ lint: .venv/ready-dev
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e .
+	touch $@
+
+$(LOWEST)/ready: pyproject.toml tests/lowest.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install -q -c $(LOWEST)/constraints.txt -e ".[dev]"
 	touch $@
 
 .venv/ready-%: .venv/ready

@@ -48,7 +48,7 @@ class CalibratedDraws:
         self.weights = softmax(np.array(elbos) / (calibration.temperature * len(scene)))
         # Superpixels that no draw would part are merged once, which makes each draw cheap.
         cuts = np.stack([merge_by_contour(scene.graph, (WEAKEST_CUT,))[0], *modes], 1)
-        cells = np.unique(cuts, axis=0, return_inverse=True)[1]
+        cells = np.unique(cuts, axis=0, return_inverse=True)[1].ravel()  # 2-D in NumPy 2.0.0
         self._groups = connected_segments(scene.graph, cells, 0)
         largest = max(np.bincount(mode, scene.graph.areas).max() for mode in modes)
         self._largest = max(largest, LARGEST_SEGMENT * scene.graph.areas.sum())

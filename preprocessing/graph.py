@@ -92,6 +92,7 @@ class Graph:
         ends = np.sort(labels[self.edges], axis=1)
         apart = ends[:, 0] != ends[:, 1]
         edges, edge = np.unique(ends[apart], axis=0, return_inverse=True)
+        edge = edge.ravel()  # it has a second axis in NumPy 2.0.0
         lengths, totals = (np.bincount(edge, (self.lengths * x)[apart]) for x in (1, self.contours))
         return Graph(
             self.spread(labels), areas, centres / areas[:, None], edges, lengths, totals / lengths
