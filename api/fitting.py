@@ -27,8 +27,8 @@ from dpyseg.preprocessing.exclusion import public
 def fit(model: Program, data: Data, **options: Any) -> SegmentationFit: ...
 @overload
 def fit(model: Program, data: Corpus, **options: Any) -> TopicFit: ...
-@public
-def fit(  # type: ignore[misc]
+@public  # type: ignore[misc]
+def fit(
     model: Program,
     data: Data | Corpus,
     *,

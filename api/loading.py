@@ -5,20 +5,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import pyro
-import torch
 
 from dpyseg.api.features.extractor import Extractor
 from dpyseg.api.features.topic_fit import TopicFit
 from dpyseg.api.files.archive import FormatError, read_archive
+from dpyseg.api.files.damage import (
+    Arrays,
+    require,
+    require_taken,
+)
 from dpyseg.api.files.declarations import given_or_saved, to_json, vocabulary_from
-from dpyseg.api.files.saved_fits import saved_data, saved_fields
+from dpyseg.api.files.saved_fits import saved_beliefs, saved_data, saved_params, saved_record
 from dpyseg.api.fitting import record_for
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.guides import RLDAGuide
 from dpyseg.guides.base import BaseGuide
-from dpyseg.inference.bounds.categories import SharedFactors
+from dpyseg.inference.measuring import belief_shapes
 from dpyseg.inference.pairing import at_params, pair
+from dpyseg.inference.record import Fit
 from dpyseg.models.isolation import isolated
+from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Feature, Superpixels
 from dpyseg.preprocessing.exclusion import public
@@ -51,37 +57,42 @@ def load(
     (400, 600)
     """
     with read_archive(path) as (header, arrays):
+        require(header["kind"] in ("extractor", "collection", "fit"), "it is of no known kind")
         if header["kind"] == "extractor":
             return Extractor.from_archive(header, arrays)
         declared = given_or_saved("model", model, header["model"])
         if header["model"] not in (None, to_json(declared)):
             raise FormatError(f"{path} was saved with another model: leave out model=")
         if header["kind"] == "collection":
-            words, sticks = torch.from_numpy(arrays["words"]), torch.from_numpy(arrays["sticks"])
-            if len(words) != declared.category_truncation:
-                raise FormatError(f"{path} has {len(words)} categories, unlike this model")
             vocabulary = vocabulary_from(header, arrays, superpixels, features)
-            shared = SharedFactors(words, sticks, tuple(header["sizes"]))
-            return Collection(declared, vocabulary, shared, header["seed"])
-        saved = saved_fields(header, arrays, guide)
+            return Collection.from_archive(header, arrays, declared, vocabulary)
         data = saved_data(header, arrays, superpixels, features)
+        try:
+            return _fit(declared, data, saved_record(header, guide), header["starts"], arrays)
+        except Exception as error:
+            if isinstance(error, FormatError) or (model is None and guide is None):
+                raise
+            raise FormatError(f"{path} does not suit the model or guide given: {error}") from error
+
+
+def _fit(
+    declared: Program, data: Any, saved: dict[str, Any], histories: list[Any], arrays: Arrays
+) -> Fit:
+    """The fit that has the remaining arrays. Running its programs once shows which they expect."""
     family, example = saved["options"].guide, data
     record = record_for(declared, family, data)
     if record is TopicFit:  # its parameters are the same for one document as for all
         family, example = family or RLDAGuide, data.batch(slice(1))
-    saved |= _programs(declared, family, example, saved["params"])
-    return record(declared=declared, data=data, **saved)
-
-
-def _programs(declared: Program, family: Any, data: Any, params: dict[str, Any]) -> dict[str, Any]:
-    """The model and guide at the saved parameters. Running them once shows which they expect."""
     with isolated() as store:
-        model, guide = pair(declared, family, data)
-        guide(data)
-        prefix = guide.prefix if isinstance(guide, BaseGuide) else ""
-        expected = dict(pyro.get_param_store().items())
-    shapes = {name.removeprefix(prefix): value.shape for name, value in expected.items()}
-    if shapes != {name: value.shape for name, value in params.items()}:
-        raise FormatError("the saved parameters are not those of this model and guide")
-    stored = {name: params[name.removeprefix(prefix)] for name in expected}
-    return at_params(model, guide, stored, store["constraints"])
+        model, guide = pair(declared, family, example)
+        guide(example)
+        shapes = belief_shapes(structure_of(model, example), guide, example)
+        values = dict(pyro.get_param_store().items())
+    prefix, constraints = guide.prefix if isinstance(guide, BaseGuide) else "", store["constraints"]
+    expected = {name.removeprefix(prefix): (x, constraints[name]) for name, x in values.items()}
+    params = saved_params(arrays, "params", expected)
+    starts = [(saved_params(arrays, f"starts/{n}", expected), x) for n, x in enumerate(histories)]
+    stored = {name: params[name.removeprefix(prefix)] for name in values}
+    saved = saved | saved_beliefs(arrays, shapes) | at_params(model, guide, stored, constraints)
+    require_taken(arrays)
+    return record(declared=declared, data=data, other_starts=starts, **saved)

@@ -6,12 +6,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from dpyseg.analysis.arviz_export import to_arviz
 from dpyseg.analysis.diagnosis import Diagnosis, diagnose
 from dpyseg.analysis.held_out import held_out_score
 from dpyseg.analysis.tables import fit_table
 from dpyseg.api.files.archive import write_archive
+from dpyseg.api.files.damage import (
+    FLOATS,
+    POSITIVE,
+    Arrays,
+    require,
+    require_taken,
+    take,
+)
 from dpyseg.api.files.declarations import to_json, vocabulary_parts
 from dpyseg.api.files.saved_fits import save_fit
 from dpyseg.inference.bounds.categories import SharedFactors
@@ -23,7 +32,7 @@ from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.isolation import seeded, single_threaded
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Data, Vocabulary, preprocess
-from dpyseg.preprocessing.checks import make_plain
+from dpyseg.preprocessing.checks import check_seed, make_plain
 from dpyseg.preprocessing.exclusion import lazy_property, public
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 
@@ -119,3 +128,19 @@ class Collection:
         header |= {"kind": "collection", "model": to_json(self.model), "seed": int(self.seed)}
         arrays |= {"words": self.shared.words, "sticks": self.shared.sticks}
         write_archive(path, header | {"sizes": self.shared.sizes}, arrays)
+
+    @classmethod
+    def from_archive(
+        cls, header: dict[str, Any], arrays: Arrays, model: Any, vocabulary: Vocabulary
+    ) -> Self:
+        """The reverse of `save`, given the parts that may be a user's own."""
+        check_seed(header["seed"])
+        count, names = model.category_truncation, model.histograms or vocabulary.centres
+        sizes = tuple(len(vocabulary.centres[name]) for name in names)
+        require(list(sizes) == header["sizes"], "its histograms are not those of its model")
+        words = take(arrays, "words", FLOATS, [None, sum(sizes)], POSITIVE)
+        require(len(words) == count, f"it has {len(words)} categories, unlike this model")
+        sticks = take(arrays, "sticks", FLOATS, [count - 1, 2], POSITIVE)
+        require_taken(arrays)
+        shared = SharedFactors(torch.tensor(words).double(), torch.tensor(sticks).double(), sizes)
+        return cls(model, vocabulary, shared, header["seed"])

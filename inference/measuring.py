@@ -16,7 +16,7 @@ from dpyseg.inference.draws import draw, plate_depth
 from dpyseg.inference.run import Run
 from dpyseg.models.base import prefixed
 from dpyseg.models.tracing.reading import structure_of
-from dpyseg.models.tracing.structure import Structure
+from dpyseg.models.tracing.structure import Program, Site, Structure
 from dpyseg.preprocessing.data import Data
 
 FAST_REPEATS = 4
@@ -80,23 +80,41 @@ def _arrays(tensors: Iterable[Tensor]) -> list[np.ndarray]:
     return [tensor.cpu().numpy() for tensor in tensors]
 
 
+def belief_shapes(structure: Structure, guide: Program, data: Any) -> list[list[tuple[int, int]]]:
+    """The shapes of a fit's responsibilities, and those of its category probabilities."""
+    groups = _label_sites(structure, data), _category_sites(structure, guide)
+    return [[(site.value.numel(), _choices(site)) for site in sites] for sites in groups]
+
+
+def _choices(site: Site) -> int:
+    return len(site.prior.enumerate_support(expand=False))
+
+
+def _category_sites(structure: Structure, guide: Program) -> list[Site]:
+    sites = [image.categories for image in structure.images if isinstance(guide, Guide)]
+    return [site for site in sites if site]
+
+
+def _label_sites(structure: Structure, data: Any) -> list[Site]:
+    """A foreign model has labels if it calls them what the collection's models do."""
+    if not isinstance(data, Data):
+        return []
+    names = [image.labels.name for image in structure.images]
+    names = names or [prefix + "labels" for prefix, _ in prefixed(data)]
+    sites = [structure.sites[name] for name in names if name in structure.sites]
+    known = len(sites) == len(names) and all(site.prior.has_enumerate_support for site in sites)
+    return sites if known else []
+
+
 def _category_probs(run: Run, structure: Structure) -> list[np.ndarray]:
-    sites = [image.categories for image in structure.images if isinstance(run.guide, Guide)]
-    return _arrays(run.guide.category_log_probs(site).exp() for site in sites if site)
+    sites = _category_sites(structure, run.guide)
+    return _arrays(run.guide.category_log_probs(site).exp() for site in sites)
 
 
 def _label_frequencies(run: Run, structure: Structure) -> list[Tensor]:
-    """From draws. A foreign model has labels if it calls them what the collection's models do."""
-    if not isinstance(run.data, Data):
-        return []
-    names = [image.labels.name for image in structure.images]
-    names = names or [prefix + "labels" for prefix, _ in prefixed(run.data)]
-    if not all(
-        name in structure.sites and structure.sites[name].prior.has_enumerate_support
-        for name in names
-    ):
-        return []
-    sizes = [len(structure.sites[name].prior.enumerate_support(expand=False)) for name in names]
-    draws = [draw(run.model, run.guide, run.data, structure) for _ in range(32)]
-    labels = [torch.stack([values[name].flatten().long() for values in draws]) for name in names]
-    return [F.one_hot(own, size).float().mean(0) for own, size in zip(labels, sizes, strict=True)]
+    """Each image's responsibilities, from draws."""
+    sites = _label_sites(structure, run.data)
+    draws = [draw(run.model, run.guide, run.data, structure) for _ in range(32 if sites else 0)]
+    labels = [torch.stack([values[s.name].flatten().long() for values in draws]) for s in sites]
+    pairs = zip(labels, sites, strict=True)
+    return [F.one_hot(own, _choices(site)).float().mean(0) for own, site in pairs]

@@ -55,8 +55,8 @@ class Scene:
 
     @property
     def input_size(self) -> tuple[int, ...]:
-        """(H, W)."""
-        return self._shape if self.mask is None else self.mask.shape
+        """The height and width of the input."""
+        return self.spanned_size if self.mask is None else self.mask.shape
 
     def paint(self, ids: np.ndarray, rgb: np.ndarray | None = None) -> np.ndarray:
         """(H, W): one id per superpixel, over its pixels at the input's size.
@@ -67,18 +67,20 @@ class Scene:
         if ids.dtype.kind == "f":
             return self.place(self.graph.spread(ids, 0), 0)
         labels = self.graph.spread(ids)
-        if labels.shape != self._shape:
+        if labels.shape != self.spanned_size:
             labels = filled(labels, self.graph.index >= 0)
-            labels = enlarge(labels, self._shape, None if rgb is None else rgb[window])
+            labels = enlarge(labels, self.spanned_size, None if rgb is None else rgb[window])
         return self._framed(labels, NO_SEGMENT)
 
     def place(self, grid: np.ndarray, outside: float) -> np.ndarray:
         """(H, W): a map at the working size, stretched over the input."""
-        return self._framed(stretch(filled(grid, self.graph.index >= 0), self._shape), outside)
+        return self._framed(
+            stretch(filled(grid, self.graph.index >= 0), self.spanned_size), outside
+        )
 
     @property
-    def _shape(self) -> tuple[int, ...]:
-        """Of the part of the input that the graph spans."""
+    def spanned_size(self) -> tuple[int, ...]:
+        """The height and width of the part of the input that the graph spans."""
         if self.mask is None:
             return self.size or self.graph.index.shape
         return self.mask[bounds(self.mask)].shape

@@ -12,12 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpyseg.api.files.archive import Arrays, tensors, under, write_archive
+from dpyseg.api.files.archive import Arrays, write_archive
+from dpyseg.api.files.damage import (
+    FLOATS,
+    POSITIVE,
+    require,
+    require_types,
+    take,
+)
 from dpyseg.api.files.declarations import from_json, to_json
 from dpyseg.guides.topic_table import TopicTable, geometric_mean
 from dpyseg.inference.rlda.svi import ITERATIONS, fed_forward
 from dpyseg.preprocessing import DenseSIFT, Feature, Picture
-from dpyseg.preprocessing.checks import check_count, check_device, make_plain
+from dpyseg.preprocessing.checks import check_count, check_device, check_positive, make_plain
 from dpyseg.preprocessing.exclusion import lazy_property, public
 from dpyseg.preprocessing.images.reading import ImageSource
 from dpyseg.preprocessing.sift import CELLS, ORIENTATIONS
@@ -149,8 +156,13 @@ class Extractor:
 
     @classmethod
     def from_archive(cls, header: dict[str, Any], arrays: Arrays) -> "Extractor":
-        layers = list(tensors(under("layers", arrays)).values())
-        return cls(from_json(header["sift"]), layers, **header["settings"])
+        settings, names = header["settings"], [f"layers/{n}" for n in range(len(arrays))]
+        require_types(settings, {"alpha": float, "joint": bool, "step": int})
+        check_positive("alpha", settings["alpha"])
+        layers = [take(arrays, name, FLOATS, [None, None], POSITIVE) for name in names]
+        require(all(x.size for x in layers), "a layer has no topics")
+        tables = [torch.from_numpy(x).float() for x in layers]
+        return cls(from_json(header["sift"]), tables, **settings)
 
 
 def check_layer(extractor: Extractor, layer: int) -> None:

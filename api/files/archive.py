@@ -7,53 +7,79 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dpyseg.api.files.damage import (
+    FLOATS,
+    INTEGERS,
+    POSITIVE,
+    Arrays,
+    FormatError,
+    require,
+    require_taken,
+    take,
+    take_all,
+)
+from dpyseg.api.files.npz import read_npz, write_npz
 from dpyseg.api.files.writing import atomically
 from dpyseg.preprocessing import Graph, Scene
 
 VERSION = 1
-_ZIP_ERRORS = (BadZipFile, zlib.error, EOFError, OSError)
-
-Arrays = dict[str, np.ndarray]
-
-
-class FormatError(ValueError):
-    """A file that is damaged, is not dpyseg's, or comes from a newer version."""
+MOST_PIXELS = 2**32  # in a scene's input: far more than can be read
 
 
 def write_archive(
     path: str | os.PathLike, header: Mapping[str, Any], arrays: Mapping[str, Any]
 ) -> None:
-    text = json.dumps({"format": "dpyseg", "version": VERSION, **header})
-    plain = {name: x.cpu().numpy() if isinstance(x, Tensor) else x for name, x in arrays.items()}
+    plain = {
+        name: np.asarray(x.detach().cpu() if isinstance(x, Tensor) else x)
+        for name, x in arrays.items()
+    }
+    whole = {"format": "dpyseg", "version": VERSION, **header}
+    text = json.dumps(whole | {"checksum": _checksum(whole, plain)})
     with atomically(Path(path)) as file:
-        encoded = np.frombuffer(text.encode(), np.uint8)
-        np.savez_compressed(file, allow_pickle=False, header=encoded, **plain)
+        write_npz(file, {"header": np.frombuffer(text.encode(), np.uint8), **plain})
 
 
 @contextmanager
 def read_archive(path: str | os.PathLike) -> Iterator[tuple[dict[str, Any], Arrays]]:
-    """The header and the arrays. Whatever the block finds missing or misshapen is damage too."""
+    """The header and the arrays. Whatever goes wrong in the block is taken for damage too."""
     content = Path(path).open("rb")  # noqa: SIM115 - a missing file is not a damaged one
     try:
-        with content, np.load(content, allow_pickle=False) as file:
-            arrays = dict(file)
-        header = json.loads(arrays.pop("header").tobytes())
+        with content:
+            arrays = read_npz(content)
+        header = json.loads(take(arrays, "header", ["uint8"], [None]).tobytes())
         if header["version"] > VERSION:
             raise FormatError(
                 f"{path} has format version {header['version']}, "
                 f"and this dpyseg reads up to {VERSION}: upgrade it"
             )
+        require((header["format"], header["version"]) == ("dpyseg", VERSION), "unknown format")
+        if "allow_pickle" in arrays:  # dpyseg 0.1 left this behind under NumPy 2.0 and 2.1
+            take(arrays, "allow_pickle", ["bool"], [])
+        if "checksum" in header:  # dpyseg 0.1 wrote none
+            require(header.pop("checksum") == _checksum(header, arrays), "its checksum is wrong")
         yield header, arrays
-    except FormatError:
-        raise
-    except (*_ZIP_ERRORS, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise FormatError(f"{path} is damaged, or was not saved by dpyseg") from error
+    except Exception as error:
+        if type(error) in (
+            FormatError,
+            MemoryError,
+        ):  # sizes are limited, so memory really is short
+            raise
+        cause = str(error).partition("\n")[0] if isinstance(error, ValueError) else repr(error)
+        raise FormatError(f"{path} is damaged, or was not saved by dpyseg: {cause}") from error
+
+
+def _checksum(header: Mapping[str, Any], arrays: Arrays) -> int:
+    """Of the whole. A zip has one for each entry, which cannot show that an entry is gone."""
+    layout = [(name, x.dtype.str, x.shape) for name, x in arrays.items()]
+    total = zlib.crc32(json.dumps([header, layout]).encode())
+    for array in arrays.values():
+        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return total
 
 
 def nested(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,8 +88,7 @@ def nested(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def under(prefix: str, arrays: Arrays) -> Arrays:
     """The reverse of `nested`."""
-    start = f"{prefix}/"
-    return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
+    return take_all(dict(arrays), prefix)
 
 
 def tensors(arrays: Arrays) -> dict[str, Tensor]:
@@ -79,8 +104,26 @@ def scene_arrays(scene: Scene) -> dict[str, Any]:
 
 
 def scene_from(arrays: Arrays) -> Scene:
-    graph = under("graph", arrays)
-    graph["index"] = (graph["index"] + np.uint16(1)).astype(np.int32) - 1
-    height, width = arrays["size"].tolist()
-    counts = tensors(under("counts", arrays))
-    return Scene(Graph(**graph), counts, (height, width), mask=arrays.get("mask"))
+    """The reverse of `scene_arrays`."""
+    arrays = dict(arrays)
+    height, width = take(arrays, "size", INTEGERS, [2], 1, 2**31).tolist()
+    require(height * width <= MOST_PIXELS, f"an image has {height:,} by {width:,} pixels")
+    mask = take(arrays, "mask", ["bool"], [height, width]) if "mask" in arrays else None
+    require(mask is None or mask.any(), "a mask hides all of its image")
+    graph, stored = _graph_from(take_all(arrays, "graph")), take_all(arrays, "counts")
+    counts = {name: take(stored, name, FLOATS, [len(graph), None], 0) for name in list(stored)}
+    require_taken(arrays)
+    return Scene(graph, tensors(counts), (height, width), mask=mask)
+
+
+def _graph_from(arrays: Arrays) -> Graph:
+    numbers = FLOATS + INTEGERS
+    areas = take(arrays, "areas", numbers, [None], 1)
+    shifted = take(arrays, "index", ["uint16"], [None, None]) + np.uint16(1)
+    require(np.array_equal(np.bincount(shifted.ravel())[1:], areas), "a graph's areas are wrong")
+    centres = take(arrays, "centres", FLOATS, [len(areas), 2], 0)
+    edges = take(arrays, "edges", INTEGERS, [None, 2], 0, len(areas) - 1)
+    lengths = take(arrays, "lengths", numbers, [len(edges)], POSITIVE)
+    contours = take(arrays, "contours", numbers, [len(edges)], 0, 1 + 1e-6)
+    require_taken(arrays)
+    return Graph(shifted.astype(np.int32) - 1, areas, centres, edges, lengths, contours)

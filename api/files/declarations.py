@@ -7,8 +7,25 @@ from typing import Any
 import numpy as np
 
 from dpyseg import models, preprocessing
-from dpyseg.api.files.archive import Arrays, FormatError, nested, under
-from dpyseg.preprocessing import Feature, Superpixels, Vocabulary
+from dpyseg.api.files.archive import Arrays, FormatError, nested
+from dpyseg.api.files.damage import (
+    FLOATS,
+    require_types,
+    take,
+    take_all,
+)
+from dpyseg.preprocessing import (
+    HSV,
+    Colour,
+    Embedding,
+    Feature,
+    Pattern,
+    Superpixels,
+    Texture,
+    Vocabulary,
+)
+from dpyseg.preprocessing.contours.network import EMBEDDING_SIZE
+from dpyseg.preprocessing.vocabulary import check_methods
 
 _CLASSES = {
     name: getattr(module, name)
@@ -16,6 +33,7 @@ _CLASSES = {
     for name in module.__all__
     if is_dataclass(getattr(module, name))
 }
+_DESCRIPTOR_LENGTHS = {Colour: 3, HSV: 3, Texture: 26, Pattern: 14, Embedding: EMBEDDING_SIZE}
 
 
 class _UserDefined(Exception):
@@ -46,7 +64,9 @@ def _encode(value: Any) -> Any:
 def from_json(value: Any) -> Any:
     if isinstance(value, dict):
         settings = {name: from_json(item) for name, item in value.items() if name != "class"}
-        return _CLASSES[value["class"]](**settings)
+        kind = _CLASSES[value["class"]]
+        require_types(settings, {f.name: f.type for f in fields(kind) if f.init})
+        return kind(**settings)
     return tuple(map(from_json, value)) if isinstance(value, list) else value
 
 
@@ -68,9 +88,15 @@ def vocabulary_from(
     superpixels: Superpixels | None,
     features: Sequence[Feature] | None,
 ) -> Vocabulary:
-    centres = under("vocabulary", arrays)
+    """The reverse of `vocabulary_parts`. It removes its arrays from `arrays`."""
+    stored = take_all(arrays, "vocabulary")
     features = tuple(given_or_saved("features", features, header["features"]))
-    if {f.name: sum(f.sizes) for f in features} != {name: len(c) for name, c in centres.items()}:
-        raise FormatError(f"the features {features!r} are not those saved: {list(centres)}")
+    if {f.name: sum(f.sizes) for f in features} != {name: len(c) for name, c in stored.items()}:
+        raise FormatError(f"the features {features!r} are not those saved: {list(stored)}")
     method = given_or_saved("superpixels", superpixels, header["superpixels"])
+    check_methods(method, features)
+    centres = {
+        f.name: take(stored, f.name, FLOATS, [None, _DESCRIPTOR_LENGTHS.get(type(f))])
+        for f in features
+    }
     return Vocabulary(method, features, centres)

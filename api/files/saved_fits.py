@@ -1,10 +1,15 @@
 """The fields of a `Fit`, and its data, as the header and arrays of an archive."""
 
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.distributions.constraints import Constraint, simplex
+from torch.nn import functional as F
 
 from dpyseg import guides
 from dpyseg.api.files.archive import (
@@ -12,9 +17,15 @@ from dpyseg.api.files.archive import (
     nested,
     scene_arrays,
     scene_from,
-    tensors,
-    under,
     write_archive,
+)
+from dpyseg.api.files.damage import (
+    FLOATS,
+    FormatError,
+    require,
+    require_types,
+    take,
+    take_all,
 )
 from dpyseg.api.files.declarations import (
     from_json,
@@ -25,9 +36,21 @@ from dpyseg.api.files.declarations import (
 )
 from dpyseg.inference.options import Options
 from dpyseg.inference.record import Fit
-from dpyseg.preprocessing import Corpus, Data, Feature, Superpixels
+from dpyseg.preprocessing import Corpus, Data, DenseSIFT, Feature, Scene, Superpixels
+from dpyseg.preprocessing.sift import CELLS, ORIENTATIONS
 
-_RECORD = ("elbo", "elbo_error", "terms", "history", "start_elbos", "converged", "notes", "seconds")
+_RECORD = {
+    "elbo": float,
+    "elbo_error": float,
+    "terms": dict[str, float],
+    "history": list[float],
+    "start_elbos": list[float],
+    "converged": bool,
+    "notes": list[str],
+    "seconds": float,
+}
+_OPTIONS = {"steps": int | None, "tolerance": float, "seed": int, "init": str | None}
+ROUNDING = 1e-3  # how far probabilities may be from summing to 1
 _PER_IMAGE = ("responsibilities", "category_probs")
 _GUIDES: dict[str, Any] = {"default": None} | {n: getattr(guides, n) for n in guides.__all__}
 
@@ -63,15 +86,15 @@ def _data_parts(data: Data | Corpus) -> tuple[dict[str, Any], dict[str, Any]]:
     return header | {"images": len(data)}, arrays
 
 
-def saved_fields(header: dict[str, Any], arrays: Arrays, guide: Any) -> dict[str, Any]:
-    """All that `save_fit` wrote but the declaration and the data."""
+def saved_record(header: dict[str, Any], guide: Any) -> dict[str, Any]:
+    """The fields of a fit that `save_fit` put in the header, apart from the declaration."""
     guide = guide or _GUIDES[given_or_saved("guide", None, header["guide"])]
-    saved = {name: header["record"][name] for name in _RECORD}
-    saved |= {name: list(under(name, arrays).values()) for name in _PER_IMAGE}
-    starts = enumerate(header["starts"])
-    saved["other_starts"] = [(tensors(under(f"starts/{n}", arrays)), own) for n, own in starts]
-    saved["params"] = tensors(under("params", arrays))
-    return saved | {"options": Options(guide, **header["options"])}
+    record, options = header["record"], {"init": None} | header["options"]
+    require_types(record, _RECORD)
+    require_types(options, _OPTIONS)
+    require_types({"starts": header["starts"]}, {"starts": list[list[float]]})
+    require(len(record["start_elbos"]) == 1 + len(header["starts"]), "a start is missing")
+    return record | {"options": Options(guide, **options)}
 
 
 def saved_data(
@@ -80,14 +103,65 @@ def saved_data(
     superpixels: Superpixels | None,
     features: Sequence[Feature] | None,
 ) -> Any:
+    """The data of a fit. Its arrays are removed from `arrays`, as they are by the next two."""
     if "corpus" in arrays:
-        counts = torch.from_numpy(arrays["corpus"])
-        return Corpus(counts, from_json(header["sift"]), header["total"])
-    by_image: list[Arrays] = [{} for _ in range(header["images"])]
-    for name, value in under("scenes", arrays).items():
+        return _saved_corpus(header, arrays)
+    by_image: dict[int, Arrays] = defaultdict(dict)
+    for name, value in take_all(arrays, "scenes").items():
         number, _, own_name = name.partition("/")
         by_image[int(number)][own_name] = value
-    # A fit is whole without its vocabulary, so a user's own features need not be given.
-    known = (features or header.get("features")) and (superpixels or header.get("superpixels"))
-    vocabulary = vocabulary_from(header, arrays, superpixels, features) if known else None
-    return Data([scene_from(own) for own in by_image], vocabulary)
+    require(len(by_image) == header["images"], f"it has {len(by_image)} of its images")
+    scenes = [scene_from(by_image[number]) for number in range(len(by_image))]
+    if "features" not in header and "superpixels" not in header:
+        return Data(scenes)
+    if header["superpixels"]:
+        require(all(map(_spans_its_input, scenes)), "an image's size or mask is wrong")
+    if all([features or header["features"], superpixels or header["superpixels"]]):
+        return Data(scenes, vocabulary_from(header, arrays, superpixels, features))
+    take_all(arrays, "vocabulary")  # a fit is whole without it, so own features need not be given
+    return Data(scenes)
+
+
+def _saved_corpus(header: dict[str, Any], arrays: Arrays) -> Corpus:
+    counts = take(arrays, "corpus", ["uint8", *FLOATS], None)
+    sift, total = from_json(header["sift"]), header["total"]
+    require_types({"sift": sift, "total": total}, {"sift": DenseSIFT | None, "total": int | None})
+    require(total is None or total >= len(counts), "it has more documents than its total")
+    expected = sift and sift.span**2 * CELLS**2 * ORIENTATIONS
+    require(expected in (None, counts[0].size), "its documents do not suit its DenseSIFT")
+    return Corpus(torch.from_numpy(counts), sift, total)
+
+
+def _spans_its_input(scene: Scene) -> bool:
+    """Whether the graph has the shape of the input or its mask, as dpyseg's own graphs do."""
+    if scene.mask is None and scene.graph.index.min() < 0:
+        return False
+    (height, width), (rows, columns) = scene.spanned_size, scene.graph.index.shape
+    return abs(rows * width - columns * height) <= height + width
+
+
+def saved_params(
+    arrays: Arrays, prefix: str, expected: Mapping[str, tuple[Tensor, Constraint]]
+) -> dict[str, Tensor]:
+    """One start's parameters, given an example of each and its constraint."""
+    stored, params = take_all(arrays, prefix), {}
+    if {n: x.shape for n, x in stored.items()} != {n: x.shape for n, (x, _) in expected.items()}:
+        raise FormatError("the saved parameters are not those of this model and guide")
+    for name in list(stored):
+        example, constraint = expected[name]
+        value = torch.from_numpy(take(stored, name, FLOATS, None)).to(example.dtype)
+        # Rounding alone can fail torch's own test of a simplex.
+        tested = F.normalize(value.double(), 1, -1) if constraint is simplex else value
+        require(constraint.check(tested).all(), f"{name!r} is out of its range")
+        params[name] = value
+    return params
+
+
+def saved_beliefs(arrays: Arrays, shapes: Sequence[Sequence[tuple[int, int]]]) -> dict[str, Any]:
+    """Each image's responsibilities and category probabilities, given their shapes."""
+    beliefs = {}
+    for name, own in zip(_PER_IMAGE, shapes, strict=True):
+        tables = [take(arrays, f"{name}/{n}", FLOATS, x, -ROUNDING) for n, x in enumerate(own)]
+        require(all(np.allclose(x.sum(1), 1, atol=ROUNDING) for x in tables), f"{name} are wrong")
+        beliefs[name] = tables
+    return beliefs

@@ -12,7 +12,7 @@ from .api.features.extractor import Extractor as Extractor
 from .api.features.extractor import Topics as Topics
 from .api.features.learning import learn_features as learn_features
 from .api.features.topic_fit import TopicFit as TopicFit
-from .api.files.archive import FormatError as FormatError
+from .api.files.damage import FormatError as FormatError
 from .api.fitting import fit as fit
 from .api.loading import load as load
 from .api.segmentation import Segmentation as Segmentation
