@@ -111,8 +111,8 @@ def save_weights(network: nn.Module, path: Path) -> None:
     np.savez_compressed(path, **arrays)
 
 
-@exclusive()
 @cache
+@exclusive()
 def trained(kind: type[ContourNetwork | GuidedDecoder]) -> Any:
     """A network with its shipped weights, ready for inference."""
     with torch.random.fork_rng(devices=[]):  # initialising the layers draws random numbers
