@@ -5,7 +5,7 @@ belong to the whole process. So every call that computes with them takes the one
 one lock, and none taken before it, no two calls can wait for each other.
 """
 
-import concurrent.futures.thread  # noqa: F401 - its hook on fork must run after the one below
+import concurrent.futures.thread  # noqa: F401 - see the hook on fork
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, wraps
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
+import filelock  # noqa: F401 - see the hook on fork
 import torch
 
 from dpyseg.preprocessing.checks import plain
@@ -24,7 +25,8 @@ _LOCK = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
     # A fork waits for its turn. A child made during another thread's call would inherit that
-    # call's handlers, and a lock that nobody is left to release.
+    # call's handlers, and a lock that nobody is left to release. The call may need a thread pool or
+    # a file lock to finish, so their hooks must run after this one, and are registered before it.
     os.register_at_fork(
         before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
     )

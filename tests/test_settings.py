@@ -1,9 +1,9 @@
 """Threads, NumPy's numbers and torch's ambient settings change no result."""
 
 import multiprocessing
-import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -75,6 +75,7 @@ def discovering(number, folder):
         model=HPY(truncation=3, category_truncation=number(3, np.uint8)),
         superpixels=Watershed(20),
         features=[Colour((number(4, np.uint8), number(6, np.int64)))],
+        out=folder / "out",
         batches=number(1, np.int8),
         seed=number(3, np.int64),
     )
@@ -194,13 +195,19 @@ def test_a_process_forked_during_a_fit_starts_clean():
     assert process.exitcode == 0
 
 
-def test_threads_can_be_the_first_to_import():
-    program = (
-        "import dpyseg, concurrent.futures as futures\n"
-        "names = ['segment', 'models', 'preprocess', 'gibbs', 'load', 'guides', 'compare']\n"
-        "list(futures.ThreadPoolExecutor(7).map(lambda name: getattr(dpyseg, name), names))"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+def test_threads_import_one_at_a_time(monkeypatch):
+    """First imports that overlap fail only now and then, so this watches for the overlap."""
+    events = []
+
+    def slow_import(name):
+        events.append("begin")
+        time.sleep(0.1)
+        events.append("end")
+
+    monkeypatch.setattr(dpyseg, "_import", slow_import)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(dpyseg.__getattr__, ["segment", "load"]))
+    assert events == ["begin", "end"] * 2
 
 
 class Elsewhere(torch.Tensor):
