@@ -29,13 +29,17 @@ def read_labellings(path: Path, void: Sequence[Label] = ()) -> list[Labelling]:
     is_mat = path.suffix.lower() == ".mat"
     with errors_named(str(path)):
         grids = _read_mat(path) if is_mat else [decode_file(path, as_ids=True).samples]
+        shown = None  # the colours of a palette's indices, where a colour is void
+        if not is_mat and grids[0].shape[2] == 1 and any(np.size(label) == 3 for label in void):
+            shown = decode_file(path).samples[..., :3]
     labellings = []
     for grid in map(np.atleast_3d, grids):
         is_16_bit_grey = grid.shape[2] == 1 and grid.dtype.kind == "u" and grid.itemsize == 2
         colours = grid[..., : 3 if grid.shape[2] > 2 else 1]
         labelled = np.ones(grid.shape[:2], bool)
         for label in [*void, NO_SEGMENT_IN_16_BITS] if is_16_bit_grey and not is_mat else void:
-            labelled &= (colours != np.array(label)).any(2)
+            values = shown if shown is not None and np.size(label) == 3 else colours
+            labelled &= (values != np.array(label)).any(2)
         labellings.append(Labelling(_ids(grid), labelled))
     return labellings
 

@@ -65,6 +65,14 @@ def test_a_palette_gives_its_indices_even_where_colours_repeat(evaluate, tmp_pat
     assert evaluate(tmp_path / "palette.png", "--void", "255") == PERFECT | {"scored": 0.9}
 
 
+def test_void_can_be_a_colour_of_a_palette(evaluate, tmp_path):
+    image = Image.fromarray(np.where(FIRST, 255, np.where(LAST, 7, IDS)))
+    image.putpalette([50] * 765 + [224, 224, 192])
+    image.save(path := tmp_path / "palette.png")
+    assert evaluate(path, "--void", "224,224,192", "7") == PERFECT | {"scored": 0.8}
+    assert "scored" not in evaluate(path, "--void", "50")  # one number is still an index
+
+
 def test_no_segment_is_left_out_on_either_side(evaluate):
     hidden = np.where(FIRST | LAST, 65535, IDS.astype(np.uint16))
     assert evaluate(hidden) == evaluate(IDS, guess=hidden) == PERFECT | {"scored": 0.8}
