@@ -43,7 +43,12 @@ def score_files(predictions: Path, truth: Path, void: Sequence[Label] = ()) -> E
     scores: dict[str, list[Scores]] = {}
     shares = []
     for name, path in truths.items():
-        guess = read_labellings(guesses[name])[0]
+        guess, *others = read_labellings(guesses[name])
+        if others:
+            raise ValueError(
+                f"{guesses[name]} holds {len(others) + 1} segmentations, and a prediction is one: "
+                "give the predictions first, and then the truth"
+            )
         for person in read_labellings(path, void):
             if person.ids.shape != guess.ids.shape:
                 raise ValueError(

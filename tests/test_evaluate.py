@@ -135,3 +135,8 @@ def test_a_mat_file_without_segmentations_is_refused_in_one_line(evaluate, tmp_p
         savemat(paths[-1], content)
     for path in paths:
         assert evaluate(path).startswith(f"dpyseg: {path}: not a BSDS file")
+
+
+def test_several_people_are_refused_as_a_prediction(evaluate, tmp_path):
+    path = save_matlab_73(tmp_path / "truth.mat", "groundTruth")
+    assert "give the predictions first" in evaluate(IDS, guess=path)
