@@ -9,6 +9,7 @@ from scipy.io import loadmat
 
 from dpyseg.preprocessing.images.decoding import decode_file
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
+from dpyseg.preprocessing.images.metadata import JPEG_START
 from dpyseg.preprocessing.images.raster import ImageError, errors_named
 
 NO_SEGMENT_IN_16_BITS = NO_SEGMENT % 2**16
@@ -28,7 +29,7 @@ def read_labellings(path: Path, void: Sequence[Label] = ()) -> list[Labelling]:
     """Each person's segmentation in a BSDS `.mat` file, or the one in a label PNG."""
     is_mat = path.suffix.lower() == ".mat"
     with errors_named(str(path)):
-        grids = _read_mat(path) if is_mat else [decode_file(path, as_ids=True).samples]
+        grids = _read_mat(path) if is_mat else [_read_image(path)]
         shown = None  # the colours of a palette's indices, where a colour is void
         if not is_mat and grids[0].shape[2] == 1 and any(np.size(label) == 3 for label in void):
             shown = decode_file(path).samples[..., :3]
@@ -49,6 +50,13 @@ def _ids(grid: np.ndarray) -> np.ndarray:
     if grid.shape[2] == 1:
         return grid[..., 0]
     return grid.astype(np.uint64) @ 2 ** (16 * np.arange(grid.shape[2], dtype=np.uint64))
+
+
+def _read_image(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        if file.read(len(JPEG_START)) == JPEG_START:
+            raise ImageError("it is a JPEG, which does not keep labels exactly: give a label PNG")
+    return decode_file(path, as_ids=True).samples
 
 
 def _read_mat(path: Path) -> list[np.ndarray]:

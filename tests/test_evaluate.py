@@ -140,3 +140,10 @@ def test_a_mat_file_without_segmentations_is_refused_in_one_line(evaluate, tmp_p
 def test_several_people_are_refused_as_a_prediction(evaluate, tmp_path):
     path = save_matlab_73(tmp_path / "truth.mat", "groundTruth")
     assert "give the predictions first" in evaluate(IDS, guess=path)
+
+
+@pytest.mark.parametrize("name", ["overlay.jpg", "misnamed.png"])
+def test_a_jpeg_is_refused_on_either_side(evaluate, name, tmp_path):
+    Image.fromarray(IDS * 100).save(path := tmp_path / name, "JPEG")
+    assert "it is a JPEG" in evaluate(path)
+    assert "it is a JPEG" in evaluate(IDS, guess=path)
