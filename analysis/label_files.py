@@ -87,11 +87,7 @@ def _matrices(node: Any) -> Iterator[np.ndarray]:
 
 def _read_hdf5(path: Path) -> list[np.ndarray]:
     """MATLAB 7.3 stores a struct as a group, a cell as a reference, and a matrix transposed."""
-    try:
-        import h5py
-    except ImportError as error:
-        fix = "pip install h5py, or save it with -v7"
-        raise ImageError(f"a MATLAB 7.3 file needs h5py: {fix}") from error
+    import h5py
 
     def matrices(node: Any) -> Iterator[np.ndarray]:
         node = node.get("Segmentation") if isinstance(node, h5py.Group) else node

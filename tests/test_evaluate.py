@@ -1,7 +1,6 @@
 """`dpyseg evaluate` reads every label as it is, and scores only the pixels that have one."""
 
 import json
-import sys
 
 import h5py
 import imagecodecs
@@ -121,11 +120,9 @@ def save_matlab_73(path, variable):
     return path
 
 
-def test_matlab_73_is_read_or_its_fix_is_named(evaluate, tmp_path, monkeypatch):
+def test_matlab_73_is_read(evaluate, tmp_path):
     path = save_matlab_73(tmp_path / "truth.mat", "groundTruth")
     assert evaluate(path)["covering"] == pytest.approx(5 / 6, abs=1e-4)
-    monkeypatch.setitem(sys.modules, "h5py", None)
-    assert "pip install h5py" in evaluate(path)
 
 
 def test_a_mat_file_without_segmentations_is_refused_in_one_line(evaluate, tmp_path):
