@@ -236,3 +236,12 @@ def test_new_weights_in_a_models_folder_are_noticed(command):
 
     first, second = run(0, "out"), run(1, "out")
     assert first != second == run(None, "fresh")
+
+
+def test_an_unsupported_kind_in_a_folder_is_named(capsys):
+    kinds = {"jxl": b"\xff\x0a", "pam": b"P7\n", "pfm": b"PF\n"}
+    for suffix, start in kinds.items():
+        Path(f"in/e.{suffix}").write_bytes(start + bytes(32))
+    assert main(["segment", "in", "--out", "out", "--jobs", "1"]) == 1
+    assert ["is not supported" in line for line in lines(capsys)] == [True] * len(kinds)
+    assert labelled() == "abcd"

@@ -15,7 +15,8 @@ from dpyseg.api.files.writing import record_in, say
 from dpyseg.preprocessing.images.decoding import open_image
 
 _FORMATS = "avif bmp gif heic heif hif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
-IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in _FORMATS.split())
+_REFUSED_FORMATS = "jxl pam pfm"  # found too, so that each gets a line that names its kind
+IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_FORMATS} {_REFUSED_FORMATS}".split())
 
 
 class FoundImages(dict[str, Path]):
