@@ -231,6 +231,16 @@ def test_results_without_their_summary_are_not_read_as_photographs():
     assert sorted(summary()["images"]) == ["a", "b", "c", "labels/wine"]
 
 
+def test_old_maps_go_even_if_no_record_lists_them():
+    command("segment in --out out --uncertainty")
+    mine = correct("out/uncertainty/a.png")
+    for path in ("summary.json", "labels/a.png"):
+        os.remove(f"out/{path}")
+    assert command("segment in --out out --detail 2") == 0
+    assert os.listdir("out/boundaries") == []
+    assert contents("out/uncertainty") == {"a.png": mine}
+
+
 def test_the_labels_of_a_removed_photograph_go_with_the_old_model():
     discover()
     os.remove("in/b.png")

@@ -210,7 +210,12 @@ class ResultFolder:
         finished, self._finished, self._unwritten = self._finished, {}, 0
         old, pending = {name: self.images.pop(name, {}) for name in finished}, {}
         for name, result in finished.items():
-            roles = {kind: IMAGE_FILES[kind].format(name) for kind in result.files}
+            roles = {}
+            for kind, pattern in IMAGE_FILES.items():
+                role = pattern.format(name)
+                with suppress(OSError):  # an old map goes even if every record of it is lost
+                    if kind in result.files or is_sealed(self.out / role, role):
+                        roles[kind] = role
             pending[name] = old[name] | roles | self._places.get(name, {})
         try:
             if pending:
