@@ -4,6 +4,7 @@ import io
 import struct
 import warnings
 import zlib
+from contextlib import suppress
 
 import imagecodecs
 import numpy as np
@@ -559,6 +560,84 @@ def test_pixels_without_data_are_masked_and_leave_the_rest_as_it_is(case, tmp_pa
     pixels = read_pixels(tmp_path / "image")
     assert (pixels.mask == ~HOLE).all()
     assert (pixels.rgb == np.atleast_3d(expected))[~HOLE].all()
+
+
+WRITERS = (
+    {case: write for case, (_, write) in (LOSSLESS | HOLED).items()}
+    | NEARLY_EXACT
+    | {case: BAD_FILES[case][0] for case in ("infrared", "ome", "imagej", "imagej on one page")}
+    | {"unmarked thumbnail": pages((RGB[::4, ::4], {}), (RGB, {}))}
+)
+
+
+def outcome(source):
+    try:
+        pixels = read_pixels(source)
+    except dpyseg.ImageError as error:
+        return str(error).partition(": ")[2]
+    return pixels.rgb.shape, zlib.crc32(pixels.rgb.tobytes()), np.array(pixels.mask).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:::PIL")
+@pytest.mark.parametrize("case", WRITERS)
+def test_an_opened_file_is_read_as_its_path_is(case, tmp_path):
+    WRITERS[case](path := tmp_path / "image")
+    with suppress(OSError, ValueError), Image.open(path) as image:  # not all open or load
+        assert outcome(image) == outcome(image) == outcome(path)
+        image.load()
+        assert outcome(image) == outcome(path)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda image: image.putpixel((5, 5), 0),
+        lambda image: image.thumbnail((50, 50)),
+        lambda image: image.putalpha(128),
+        lambda image: image.putpalette(PALETTE.getpalette()[::-1]),
+        lambda image: image.info.update(transparency=3),
+    ],
+)
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_changes_to_an_opened_image_are_kept(kind, edit, tmp_path):
+    PALETTE.save(path := tmp_path / "image", kind)
+    with Image.open(path) as image:
+        edit(image)
+        assert outcome(image) == outcome(image.copy()) != outcome(path)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_an_opened_image_outlives_its_file(loaded, tmp_path):
+    pillow(RGB, "PNG")(path := tmp_path / "image")
+    pillow(~RGB, "PNG")(tmp_path / "other")
+    with Image.open(path) as image:
+        if loaded:
+            image.load()
+        (tmp_path / "other").replace(path)
+        assert (read_image(image) == RGB).all()
+        path.unlink()
+        assert (read_image(image) == RGB).all()
+
+
+@pytest.mark.parametrize(
+    "write", [pillow(RGB, "PNG", **FRAMES), pages((TWELVE, {}), (TWELVE[::-1], {}))]
+)
+def test_an_opened_series_gives_the_frame_that_it_stands_at(write, tmp_path):
+    write(tmp_path / "series")
+    with Image.open(tmp_path / "series") as image:
+        for frame, expected in [(0, RGB), (1, RGB[::-1]), (0, RGB)]:
+            image.seek(frame)
+            assert (read_image(image) == expected).all()
+            image.load()
+            assert (read_image(image) == expected).all()
+
+
+def test_a_page_of_a_series_has_only_its_own_mask(tmp_path):
+    pages((RGB, {}), (RGB, {}), (~HOLE, MASK))(tmp_path / "series")
+    with Image.open(tmp_path / "series") as image:
+        assert read_pixels(image).mask is None
+        image.seek(1)
+        assert (read_pixels(image).mask == ~HOLE).all()
 
 
 DEFECTS = {

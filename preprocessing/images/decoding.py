@@ -52,12 +52,12 @@ def decode_file(path: str | os.PathLike, as_ids: bool = False) -> Raster:
         _refuse_by_kind(path, start)
         raise
     try:
-        return _decode_opened(image, path, as_ids)
+        return _decode_and_close(image, path, as_ids)
     except (ValueError, SyntaxError) as error:
         if image.format != "PNG" or isinstance(error, ImageError):
             raise
     # A PNG's metadata can also follow its pixels.
-    return _decode_opened(_open_without_metadata(path), path, as_ids)
+    return _decode_and_close(_open_without_metadata(path), path, as_ids)
 
 
 def open_image(path: str | os.PathLike) -> ImageFile.ImageFile:
@@ -74,7 +74,7 @@ def open_image(path: str | os.PathLike) -> ImageFile.ImageFile:
 def decode_image(image: Image.Image, as_ids: bool = False) -> Raster:
     check_size(image.height, image.width)
     image.load()  # some formats turn themselves as they load, and then drop the tag
-    orientation, known = _orientation(image), None
+    orientation, known = orientation_of(image), None
     if image.mode.startswith(("I", "F")):  # `convert` would clip deep grey to white
         if "transparency" in image.info:
             known = np.asarray(image) != image.info["transparency"]
@@ -84,16 +84,16 @@ def decode_image(image: Image.Image, as_ids: bool = False) -> Raster:
     return Raster(np.atleast_3d(np.asarray(image)), known).upright(orientation)
 
 
-def _decode_opened(image: ImageFile.ImageFile, path: Path, as_ids: bool) -> Raster:
+def _decode_and_close(image: ImageFile.ImageFile, path: Path, as_ids: bool) -> Raster:
     with image:
         check_size(image.height, image.width)
         if image.format not in FORMATS_WITH_A_PRIMARY_IMAGE:
             check_single(getattr(image, "n_frames", 1))
         deep = decode_deep(image, path)
-        return decode_image(image, as_ids) if deep is None else deep.upright(_orientation(image))
+        return decode_image(image, as_ids) if deep is None else deep.upright(orientation_of(image))
 
 
-def _orientation(image: Image.Image) -> object:
+def orientation_of(image: Image.Image) -> object:
     try:
         # The base class's method, because a PNG's own would decode the pixels.
         return Image.Image.getexif(image).get(ExifTags.Base.Orientation)

@@ -17,8 +17,7 @@ HEADER_BYTES = 2**16
 
 def decode_deep(image: ImageFile.ImageFile, path: Path) -> Raster | None:
     """The file's values at their full depth, or None if Pillow would lose nothing."""
-    decoders = {"PNG": _png, "JPEG2000": _jpeg2000, "PPM": _pnm, "HEIF": _heif, "AVIF": _avif}
-    return decoders[image.format](image, path) if image.format in decoders else None
+    return DECODERS[image.format](image, path) if image.format in DECODERS else None
 
 
 def _png(image: ImageFile.ImageFile, path: Path) -> Raster | None:
@@ -81,3 +80,6 @@ def _avif(image: ImageFile.ImageFile, path: Path) -> Raster | None:
     if not (settings and ord(settings[1]) & 0x40):  # the flag for more than 8 bits
         return None
     return Raster(np.atleast_3d(imagecodecs.avif_decode(content)))
+
+
+DECODERS = {"PNG": _png, "JPEG2000": _jpeg2000, "PPM": _pnm, "HEIF": _heif, "AVIF": _avif}

@@ -8,8 +8,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from dpyseg.preprocessing.images.decoding import decode_file, decode_image
+from dpyseg.preprocessing.images.decoding import decode_file
 from dpyseg.preprocessing.images.levels import alpha_to_bytes, to_bytes, unpremultiplied
+from dpyseg.preprocessing.images.opened import decode_opened
 from dpyseg.preprocessing.images.raster import ImageError as ImageError
 from dpyseg.preprocessing.images.raster import Raster, check_size, errors_named
 
@@ -59,7 +60,7 @@ def _decoded(source: ImageSource) -> Raster:
     if isinstance(source, str | os.PathLike):
         return decode_file(source)
     if isinstance(source, Image.Image):
-        return decode_image(source)
+        return decode_opened(source)
     if isinstance(source, Pixels):
         return Raster(source.rgb, source.mask)
     if isinstance(source, Tensor):

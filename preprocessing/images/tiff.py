@@ -2,6 +2,7 @@
 
 import math
 import struct
+from itertools import takewhile
 from pathlib import Path
 
 import imagecodecs
@@ -35,15 +36,18 @@ ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 GDAL_NODATA = 42113
 
 
-def decode_tiff(path: Path) -> Raster:
+def decode_tiff(path: Path, frame: int | None = None) -> Raster:
+    """The file's one image, or the page at which a PIL image stands.
+
+    Pillow opens every file at frame 0, so that frame means the first page only in a series of them.
+    """
     with TiffFile(path) as file:
         families = [_with_sub_pages(page.aspage()) for page in file.pages]
-        page = _image_page(file, families)
+        page = families[frame][0] if frame else _image_page(file, families, frame == 0)
         space, bands = _colour_space(page)
         samples = _ycbcr_as_rgb(page, path) if space == "YCbCr" else _samples(page)
         colours, alpha = samples[..., :bands], samples[..., bands:]
-        masks = [each for family in families for each in family if _is_mask(each)]
-        known = _unmasked(page, masks) & ~_nodata(page, colours)
+        known = _unmasked(page, _masks(page, families)) & ~_nodata(page, colours)
         if space in ("palette", "CMYK", "Lab"):
             samples = _as_rgb(page, space, colours)
             if alpha.size:
@@ -69,13 +73,22 @@ def _is_mask(page: TiffPage) -> bool:
     return page.is_mask or page.photometric == PHOTOMETRIC.MASK
 
 
+def _masks(page: TiffPage, families: list[list[TiffPage]]) -> list[TiffPage]:
+    """All the masks in a file of one image. In a series, those in or just after the page."""
+    if sum(not (_is_mask(first) or first.is_reduced) for first, *_ in families) > 1:
+        own = next(index for index, family in enumerate(families) if page in family)
+        following = takewhile(lambda family: _is_mask(family[0]), families[own + 1 :])
+        families = [families[own], *following]
+    return [each for family in families for each in family if _is_mask(each)]
+
+
 def _largest(pages: list[TiffPage]) -> list[TiffPage]:
     areas = [page.imagelength * page.imagewidth for page in pages]
     most = max(areas, default=0)
     return [page for page, area in zip(pages, areas, strict=True) if area == most]
 
 
-def _image_page(file: TiffFile, families: list[list[TiffPage]]) -> TiffPage:
+def _image_page(file: TiffFile, families: list[list[TiffPage]], first_will_do: bool) -> TiffPage:
     """The one page that is neither a mask nor a smaller copy, wherever in the file it is."""
     pictures = [[page for page in family if not _is_mask(page)] for family in families]
     pages = [page for family in pictures for page in _largest(family)]
@@ -89,7 +102,8 @@ def _image_page(file: TiffFile, families: list[list[TiffPage]]) -> TiffPage:
         sizes = dict(zip(file.series[0].axes, file.series[0].shape, strict=True))
         if sizes.get("C", 1) > 1:
             raise too_many_bands(sizes["C"], f"a stack of {count} pages")
-    check_single(count)
+    if not (first_will_do and count == len(pages) and _largest(pages)[0] is families[0][0]):
+        check_single(count)
     return pages[0]
 
 
