@@ -38,12 +38,20 @@ def evaluate(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("options", ["--void 255 7", "--void 255 --void 7"])
-def test_void_pixels_are_left_out(evaluate, options):
+def test_void_pixels_are_left_out(evaluate):
+    options = "--void 255 --void 7"
     truth = np.where(FIRST, 255, np.where(LAST, 7, IDS))
     assert evaluate(truth)["covering"] < 0.8
     assert evaluate(truth, *options.split()) == PERFECT | {"scored": 0.8}
     assert evaluate(np.dstack([truth] * 3), *options.split()) == PERFECT | {"scored": 0.8}
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_void_can_stand_anywhere_among_the_paths(place, tmp_path, capsys):
+    truth = np.where(FIRST, 255, IDS)
+    paths = [str(save(tmp_path / "guess.png", IDS)), str(save(tmp_path / "truth.png", truth))]
+    assert main(["evaluate", *paths[:place], "--void", "255", *paths[place:]]) == 0
+    assert json.loads(capsys.readouterr().out) == PERFECT | {"scored": 0.9}
 
 
 def test_void_names_the_truth_and_not_the_prediction(evaluate):
@@ -68,7 +76,7 @@ def test_void_can_be_a_colour_of_a_palette(evaluate, tmp_path):
     image = Image.fromarray(np.where(FIRST, 255, np.where(LAST, 7, IDS)))
     image.putpalette([50] * 765 + [224, 224, 192])
     image.save(path := tmp_path / "palette.png")
-    assert evaluate(path, "--void", "224,224,192", "7") == PERFECT | {"scored": 0.8}
+    assert evaluate(path, "--void", "224,224,192", "--void", "7") == PERFECT | {"scored": 0.8}
     assert "scored" not in evaluate(path, "--void", "50")  # one number is still an index
 
 

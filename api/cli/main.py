@@ -82,8 +82,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command("evaluate", "score label images against human segmentations").add_argument
     add("predictions", type=Path, help="a label PNG, or a folder of them")
     add("truth", type=Path, help="a BSDS .mat file or label PNG, or a folder of them")
-    void = "leave out the pixels whose truth is this id, or this colour as R,G,B"
-    add("--void", type=_void, nargs="+", action="extend", default=[], metavar="ID", help=void)
+    void = "leave out the pixels whose truth is this id, or this colour as R,G,B; can be repeated"
+    add("--void", type=_void, action="append", default=[], metavar="ID", help=void)
     return parser
 
 
