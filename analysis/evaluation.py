@@ -27,7 +27,8 @@ def score_files(predictions: Path, truth: Path, void: Sequence[Label] = ()) -> E
     """Score each truth file against the prediction with its name.
 
     Either path is a file or a folder. The output folder of `dpyseg segment` will do. Pixels are
-    left out if their truth is in `void`, or if either side has dpyseg's "no segment" there.
+    left out if their truth is in `void`, or if either side is NaN, fully transparent or dpyseg's
+    "no segment" there.
     """
     if (predictions / "labels").is_dir():
         predictions /= "labels"

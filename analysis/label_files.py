@@ -10,7 +10,7 @@ from scipy.io import loadmat
 from dpyseg.preprocessing.images.decoding import decode_file
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.images.metadata import JPEG_START
-from dpyseg.preprocessing.images.raster import ImageError, errors_named
+from dpyseg.preprocessing.images.raster import ImageError, Raster, errors_named
 
 NO_SEGMENT_IN_16_BITS = NO_SEGMENT % 2**16
 HDF5_START = b"\x89HDF\r\n"  # MATLAB 7.3 puts 512 bytes of its own before it
@@ -29,20 +29,34 @@ def read_labellings(path: Path, void: Sequence[Label] = ()) -> list[Labelling]:
     """Each person's segmentation in a BSDS `.mat` file, or the one in a label PNG."""
     is_mat = path.suffix.lower() == ".mat"
     with errors_named(str(path)):
-        grids = _read_mat(path) if is_mat else [_read_image(path)]
+        rasters = (
+            [Raster(np.atleast_3d(ids)) for ids in _read_mat(path)]
+            if is_mat
+            else [_read_image(path)]
+        )
         shown = None  # the colours of a palette's indices, where a colour is void
-        if not is_mat and grids[0].shape[2] == 1 and any(np.size(label) == 3 for label in void):
+        has_one_band = not is_mat and rasters[0].samples.shape[2] == 1
+        if has_one_band and any(np.size(label) == 3 for label in void):
             shown = decode_file(path).samples[..., :3]
     labellings = []
-    for grid in map(np.atleast_3d, grids):
+    for raster in rasters:
+        grid = raster.samples
         is_16_bit_grey = grid.shape[2] == 1 and grid.dtype.kind == "u" and grid.itemsize == 2
         colours = grid[..., : 3 if grid.shape[2] > 2 else 1]
-        labelled = np.ones(grid.shape[:2], bool)
+        labelled = _has_value(raster)
         for label in [*void, NO_SEGMENT_IN_16_BITS] if is_16_bit_grey and not is_mat else void:
             values = shown if shown is not None and np.size(label) == 3 else colours
             labelled &= (values != np.array(label)).any(2)
         labellings.append(Labelling(_ids(grid), labelled))
     return labellings
+
+
+def _has_value(raster: Raster) -> np.ndarray:
+    """(H, W), False where a pixel is NaN or fully transparent."""
+    has_value = ~np.isnan(raster.samples).any(2)
+    if raster.samples.shape[2] in (2, 4):
+        has_value &= raster.samples[..., -1] != 0
+    return has_value if raster.known is None else has_value & raster.known
 
 
 def _ids(grid: np.ndarray) -> np.ndarray:
@@ -52,11 +66,11 @@ def _ids(grid: np.ndarray) -> np.ndarray:
     return grid.astype(np.uint64) @ 2 ** (16 * np.arange(grid.shape[2], dtype=np.uint64))
 
 
-def _read_image(path: Path) -> np.ndarray:
+def _read_image(path: Path) -> Raster:
     with path.open("rb") as file:
         if file.read(len(JPEG_START)) == JPEG_START:
             raise ImageError("it is a JPEG, which does not keep labels exactly: give a label PNG")
-    return decode_file(path, as_ids=True).samples
+    return decode_file(path, as_ids=True)
 
 
 def _read_mat(path: Path) -> list[np.ndarray]:

@@ -86,6 +86,27 @@ def test_no_segment_is_left_out_on_either_side(evaluate):
     assert "no segment at any pixel" in evaluate(IDS, guess=hidden | 65535)
 
 
+def test_nan_is_void(evaluate, tmp_path):
+    truth = {"Segmentation": np.where(FIRST | LAST, np.nan, IDS)}
+    savemat(tmp_path / "truth.mat", {"groundTruth": truth})
+    assert evaluate(tmp_path / "truth.mat") == PERFECT | {"scored": 0.8}
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+@pytest.mark.parametrize("bands", [1, 3])
+def test_transparent_pixels_are_left_out_on_either_side(evaluate, bands, dtype):
+    alpha = np.where(FIRST | LAST, 0, np.full(IDS.shape, 200))
+    hidden = np.dstack([IDS] * bands + [alpha]).astype(dtype)
+    assert evaluate(hidden) == evaluate(IDS, guess=hidden) == PERFECT | {"scored": 0.8}
+
+
+@pytest.mark.parametrize(("mode", "value"), [("L", 9), ("I;16", 9), ("RGB", (9, 9, 9))])
+def test_a_transparent_colour_is_void(evaluate, mode, value, tmp_path):
+    image = Image.fromarray(np.where(FIRST | LAST, 9, IDS)).convert(mode)
+    image.save(tmp_path / "clear.png", transparency=value)
+    assert evaluate(tmp_path / "clear.png") == PERFECT | {"scored": 0.8}
+
+
 def test_a_wholly_void_image_is_not_scored(evaluate, tmp_path):
     for name, truth in [("a.png", IDS), ("b.png", IDS | 255)]:
         save(tmp_path / "guesses" / name, IDS), save(tmp_path / "truths" / name, truth)

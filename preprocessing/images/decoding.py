@@ -75,10 +75,11 @@ def decode_image(image: Image.Image, as_ids: bool = False) -> Raster:
     check_size(image.height, image.width)
     image.load()  # some formats turn themselves as they load, and then drop the tag
     orientation, known = orientation_of(image), None
-    if image.mode.startswith(("I", "F")):  # `convert` would clip deep grey to white
+    # `convert` would clip deep grey to white.
+    if image.mode.startswith(("I", "F")) or (as_ids and image.mode == "L"):
         if "transparency" in image.info:
             known = np.asarray(image) != image.info["transparency"]
-    elif not (as_ids and image.mode in ("L", "P")):
+    elif not (as_ids and image.mode == "P"):
         mode = "RGBA" if image.has_transparency_data else "RGB"
         image = image if image.mode == mode else image.convert(mode)
     return Raster(np.atleast_3d(np.asarray(image)), known).upright(orientation)
