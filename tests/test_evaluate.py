@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from scipy.io import savemat
+from test_formats import chunk, png
 
+from dpyseg.analysis.evaluation import read_segmentations
+from dpyseg.analysis.label_files import read_labellings
 from dpyseg.api.cli.main import main
 
 IDS = np.repeat([[0, 0, 0, 0, 0, 1, 1, 1, 2, 2]], 6, axis=0).astype(np.uint8)
@@ -78,6 +81,23 @@ def test_void_can_be_a_colour_of_a_palette(evaluate, tmp_path):
     image.save(path := tmp_path / "palette.png")
     assert evaluate(path, "--void", "224,224,192", "--void", "7") == PERFECT | {"scored": 0.8}
     assert "scored" not in evaluate(path, "--void", "50")  # one number is still an index
+
+
+def test_a_1_bit_png_has_the_ids_0_and_1(evaluate, tmp_path):
+    Image.fromarray(IDS > 0).save(path := tmp_path / "bits.png")
+    assert np.array_equal(read_segmentations(path)[0], IDS > 0)
+    for void in ("1", "255,255,255"):
+        assert evaluate(path, "--void", void) == PERFECT | {"scored": 0.5}
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4])
+def test_shallow_grey_keeps_its_ids_and_its_transparent_value(bits, tmp_path):
+    ids = IDS % 2**bits
+    rows = np.packbits(np.unpackbits(ids[..., None], axis=2)[..., -bits:].reshape(6, -1), axis=1)
+    png(10, 6, bits, 0, rows, 0, chunk(b"tRNS", b"\0\1"))(tmp_path / "shallow.png")
+    (labelling,) = read_labellings(tmp_path / "shallow.png")
+    assert np.array_equal(labelling.ids, ids)
+    assert np.array_equal(labelling.labelled, ids != 1)
 
 
 def test_no_segment_is_left_out_on_either_side(evaluate):

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from dpyseg.preprocessing.images import metadata
-from dpyseg.preprocessing.images.deep import CODESTREAM_START, decode_deep
+from dpyseg.preprocessing.images.deep import CODESTREAM_START, decode_deep, decode_shallow_ids
 from dpyseg.preprocessing.images.raster import ImageError as ImageError
 from dpyseg.preprocessing.images.raster import (
     Raster,
@@ -90,7 +90,8 @@ def _decode_and_close(image: ImageFile.ImageFile, path: Path, as_ids: bool) -> R
         check_size(image.height, image.width)
         if image.format not in FORMATS_WITH_A_PRIMARY_IMAGE:
             check_single(getattr(image, "n_frames", 1))
-        deep = decode_deep(image, path)
+        deep = decode_shallow_ids(image, path) if as_ids else None
+        deep = deep or decode_deep(image, path)
         return decode_image(image, as_ids) if deep is None else deep.upright(orientation_of(image))
 
 

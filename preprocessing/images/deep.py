@@ -13,11 +13,23 @@ from dpyseg.preprocessing.images.raster import ImageError, Raster
 
 CODESTREAM_START = b"\xff\x4f\xff\x51"  # of JPEG 2000, which gives the bands and depth after it
 HEADER_BYTES = 2**16
+#: What a stored 1 becomes in a byte, for each of Pillow's layouts.
+SHALLOW_GREY_STEPS = {"1": 255, "L;2": 85, "L;4": 17}
 
 
 def decode_deep(image: ImageFile.ImageFile, path: Path) -> Raster | None:
     """The file's values at their full depth, or None if Pillow would lose nothing."""
     return DECODERS[image.format](image, path) if image.format in DECODERS else None
+
+
+def decode_shallow_ids(image: ImageFile.ImageFile, path: Path) -> Raster | None:
+    """The values of a grey PNG of under 8 bits, which decoders scale up to a byte, or else None."""
+    layout = str(image.tile[0].args) if image.format == "PNG" else ""
+    if layout not in SHALLOW_GREY_STEPS:
+        return None
+    samples = _png_samples(image, path)
+    known = samples[..., 1] != 0 if samples.shape[2] == 2 else None
+    return Raster(samples[..., :1] // SHALLOW_GREY_STEPS[layout], known)
 
 
 def _png(image: ImageFile.ImageFile, path: Path) -> Raster | None:
@@ -26,10 +38,14 @@ def _png(image: ImageFile.ImageFile, path: Path) -> Raster | None:
     # Pillow scales 2- and 4-bit grey up to a byte, but not the value that is transparent.
     if not (deep_colour or (layout in ("L;2", "L;4") and "transparency" in image.info)):
         return None
+    return Raster(_png_samples(image, path))
+
+
+def _png_samples(image: ImageFile.ImageFile, path: Path) -> np.ndarray:
     content, exif = without_metadata(path.read_bytes())  # libpng would complain of odd profiles
     if exif:  # Pillow finds EXIF that follows the pixels only by decoding them
         image.info["exif"] = exif
-    return Raster(np.atleast_3d(imagecodecs.png_decode(content)))
+    return np.atleast_3d(imagecodecs.png_decode(content))
 
 
 def _jpeg2000(image: ImageFile.ImageFile, path: Path) -> Raster | None:
