@@ -510,7 +510,17 @@ def holed(pixels, value, dtype):
     return pixels
 
 
+def bmp(alpha, compression=0, alpha_mask=0xFF000000):
+    """With a version 5 header. A compression of 3 puts the colour masks to use."""
+    header = struct.pack("<IiiHHI20x", 124, 200, 134, 1, 32, compression)
+    header += struct.pack("<4I68x", 0xFF0000, 0xFF00, 0xFF, alpha_mask)
+    body = np.dstack([RGB[..., ::-1], alpha])[::-1].tobytes()
+    return raw(b"BM" + struct.pack("<I4xI", 138 + len(body), 138) + header + body)
+
+
 HOLED = {
+    "bmp alpha": (RGB, bmp(holed(OPAQUE, 0, "u1"))),
+    "bmp alpha and colour masks": (RGB, bmp(holed(OPAQUE, 0, "u1"), 3)),
     "nodata": (GREY, nodata(holed(GREY, -9999, "f4"), "-9999")),
     "nodata nan": (GREY, nodata(holed(GREY, np.nan, "f4"), "nan")),
     "nodata rounded": (GREY, nodata(holed(GREY, np.finfo("f4").min, "f4"), "-3.40282e+38")),
@@ -560,6 +570,14 @@ def test_pixels_without_data_are_masked_and_leave_the_rest_as_it_is(case, tmp_pa
     pixels = read_pixels(tmp_path / "image")
     assert (pixels.mask == ~HOLE).all()
     assert (pixels.rgb == np.atleast_3d(expected))[~HOLE].all()
+
+
+@pytest.mark.parametrize(
+    "write", [pillow(np.dstack([RGB, GREY]), "BMP"), bmp(GREY, alpha_mask=0), bmp(0 * GREY)]
+)
+def test_the_spare_byte_of_a_bmp_is_not_alpha(write, tmp_path):
+    write(tmp_path / "image")
+    assert outcome(tmp_path / "image") == outcome(RGB)
 
 
 WRITERS = (

@@ -1,11 +1,12 @@
-"""Files whose depth Pillow gets wrong. It keeps 8 bits of a colour, whatever the file holds."""
+"""Files of which Pillow loses a part: all but 8 bits of a colour, or a BMP's alpha."""
 
 import re
+import struct
 from pathlib import Path
 
 import imagecodecs
 import numpy as np
-from PIL import ImageFile
+from PIL import Image, ImageFile
 
 from dpyseg.preprocessing.images.levels import rescaled
 from dpyseg.preprocessing.images.metadata import without_metadata
@@ -98,4 +99,29 @@ def _avif(image: ImageFile.ImageFile, path: Path) -> Raster | None:
     return Raster(np.atleast_3d(imagecodecs.avif_decode(content)))
 
 
-DECODERS = {"PNG": _png, "JPEG2000": _jpeg2000, "PPM": _pnm, "HEIF": _heif, "AVIF": _avif}
+def _bmp(image: ImageFile.ImageFile, path: Path) -> Raster | None:
+    """Pillow heeds the alpha mask of a version 4 or 5 header only if colour masks are in use too.
+
+    The 40-byte header that Pillow writes has no such mask, and leaves the fourth byte undefined.
+    """
+    _, _, offset, layout = image.tile[0]
+    if not isinstance(layout, tuple) or layout[0] != "BGRX":
+        return None
+    content = path.read_bytes()
+    (header_size,) = struct.unpack_from("<I", content, 14)
+    if header_size not in (108, 124) or content[66:70] != b"\0\0\0\xff":
+        return None
+    samples = np.asarray(
+        Image.frombytes("RGBA", image.size, content[offset:], "raw", "BGRA", *layout[1:])
+    )
+    return Raster(samples) if samples[..., 3].any() else None  # some writers leave it all 0
+
+
+DECODERS = {
+    "PNG": _png,
+    "JPEG2000": _jpeg2000,
+    "PPM": _pnm,
+    "HEIF": _heif,
+    "AVIF": _avif,
+    "BMP": _bmp,
+}
