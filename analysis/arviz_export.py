@@ -11,11 +11,19 @@ import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 
-from dpyseg.analysis.predictive import Replay, fitted_structure, observations, replays
+from dpyseg.analysis.predictive import (
+    Replay,
+    fitted_structure,
+    has_label_terms,
+    measured_sites,
+    observations,
+    replays,
+)
 from dpyseg.inference.record import Fit
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.models.isolation import seeded
-from dpyseg.models.tracing.structure import Structure
+from dpyseg.models.likelihoods.gaussian import Gaussian
+from dpyseg.models.tracing.structure import ImageStructure, Site, Structure
 from dpyseg.preprocessing.checks import check_count
 
 Values = dict[str, np.ndarray]
@@ -29,20 +37,23 @@ def to_arviz(chains: Sequence[Fit], draws: int, seed: int, dims: Dimensions | No
     arviz = _import_arviz()
     check_count("draws", draws, 10**5)
     structure = fitted_structure(chains[0])
+    real = set(chains[0].data[0].values) if structure.images else set()
+    has_values = real and real.intersection(measured_sites(structure, structure.images[0]))
+    scored = "measurements" if has_values else "counts"
     posterior, predictive, pointwise = [], [], []
     for number, fit in enumerate(chains):
         drawn = replays(fit, draws, seed + number)
         posterior.append(_aligned(_latents(drawn), fit, chains[0], structure))
         with seeded(seed + number):
             predictive.append(_stacked([each.replicate() for each in drawn]))
-        pointwise.append({"counts": np.stack([each.pointwise().cpu().numpy() for each in drawn])})
+        pointwise.append({scored: np.stack([each.pointwise().cpu().numpy() for each in drawn])})
     groups = {
         "posterior": _stacked(posterior),
-        "prior": _stacked([_latents(replays(chains[0], draws, seed, keep=()))]),
+        "prior": _stacked([_prior(replays(chains[0], draws, seed, keep=()))]),
         "posterior_predictive": _stacked(predictive),
         "log_likelihood": _stacked(pointwise),
     }
-    dims = _dimensions(structure) | (dims or {})
+    dims = _dimensions(structure, real) | {scored: ("observation",)} | (dims or {})
     datasets: dict[str, Any] = {
         name: xarray.Dataset(*_labelled(values, dims, ("chain", "draw")))
         for name, values in groups.items()
@@ -88,6 +99,25 @@ def _latents(drawn: list[Replay]) -> Values:
     return values
 
 
+def _prior(drawn: list[Replay]) -> Values:
+    """Labels under factors are left out, since running the model does not draw from their prior."""
+    values = _latents(drawn)
+    for image in filter(has_label_terms, drawn[0].structure.images):
+        del values[image.labels.name], values[f"{image.labels.name}_shares"]
+    return values
+
+
+def _class_sites(structure: Structure, image: ImageStructure) -> dict[Site, str]:
+    """The latent sites with a row for each class, and the name of the table that each describes."""
+    latent = {id(site.value): site for site in structure.sites.values() if not site.observed}
+    return {
+        latent[id(parameter)]: name
+        for name, site in measured_sites(structure, image).items()
+        for parameter in site.prior.parameters.values()
+        if id(parameter) in latent
+    }
+
+
 def _matching(mine: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """For each of the reference's classes, the one of mine that shares most superpixels with it."""
     return linear_sum_assignment(reference.T @ mine, maximize=True)[1]
@@ -100,7 +130,7 @@ def _aligned(values: Values, fit: Fit, reference: Fit, structure: Structure) -> 
     shared = None
     if fit.category_probs:
         shared = _matching(*(np.concatenate(each.class_probs()) for each in (fit, reference)))
-        for site in structure.appearances:
+        for site in _class_sites(structure, structure.images[0]):
             values[site.name] = values[site.name][:, shared]
     for image, mine, theirs in zip(
         structure.images, fit.responsibilities, reference.responsibilities, strict=True
@@ -111,14 +141,15 @@ def _aligned(values: Values, fit: Fit, reference: Fit, structure: Structure) -> 
         if image.categories and shared is not None:
             name = image.categories.name
             values[name] = np.argsort(shared)[values[name]][:, order]
-        else:
-            for site in (histogram.appearance for histogram in image.histograms):
+        elif not image.categories:
+            for site in _class_sites(structure, image):
                 values[site.name] = values[site.name][:, order]
     return values
 
 
-def _dimensions(structure: Structure) -> Dimensions:
-    dims: Dimensions = {"counts": ("observation",)}
+def _dimensions(structure: Structure, real: set[str]) -> Dimensions:
+    """`real` has the names of the tables that hold values."""
+    dims: Dimensions = {}
     if structure.category_sticks:
         dims[structure.category_sticks.name] = ("category_stick",)
     for image in structure.images:
@@ -132,10 +163,17 @@ def _dimensions(structure: Structure) -> Dimensions:
             (image.categories, (region,)),
         ):
             dims |= {part.name: own} if part else {}
-        for histogram in image.histograms:
-            word = histogram.site.name.removeprefix(prefix) + "_word"
-            dims[histogram.site.name] = (superpixel, word)
-            dims[histogram.appearance.name] = ("category" if image.categories else region, word)
+        measured = measured_sites(structure, image)
+        columns = {name: name + ("_column" if name in real else "_word") for name in measured}
+        dims |= {site.name: (superpixel, columns[name]) for name, site in measured.items()}
+        for site, name in _class_sites(structure, image).items():
+            axes = [f"{site.name}_dim_{n}" for n in range(site.value.ndim)]
+            axes[0] = "category" if image.categories else region
+            if site.value.shape[1:][-1:] == measured[name].value.shape[-1:]:
+                axes[-1] = columns[name]
+            if isinstance(measured[name].prior.likelihood, Gaussian):
+                axes[1] = name + "_moment"
+            dims[site.name] = tuple(axes)
     return dims
 
 

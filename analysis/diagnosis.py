@@ -1,28 +1,35 @@
 """Checks on a fit, each answered in a plain sentence."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 import numpy as np
-import torch
 
 from dpyseg.analysis.importance import log_importance_weights, pareto_k
 from dpyseg.analysis.metrics import adjusted_rand
-from dpyseg.analysis.predictive import fitted_structure, replays
+from dpyseg.analysis.predictive import fitted_structure, has_label_terms, replays
+from dpyseg.analysis.residuals import count_scatter, replicated, value_statistics
 from dpyseg.analysis.tables import html_table
 from dpyseg.inference.bounds.elbo import fallback_reasons
 from dpyseg.inference.record import Fit
 from dpyseg.inference.run import remaining_gain
-from dpyseg.models.isolation import isolated, seeded
+from dpyseg.models.isolation import isolated
 from dpyseg.models.tracing.structure import Structure
 
 DRAWS = 200
 MOST_TAIL_MASS = 0.01
 LEAST_AGREEMENT = 0.8  # adjusted Rand index
 MOST_OVERWEIGHT = 1.5
+COUNT_REPLICATES, VALUE_REPLICATES = 10, 100
+MOST_EXCESS = 1.5  # of a statistic of the values, over the median of its replicates
+#: For each of `value_statistics`, what an excess means and what to try.
+VALUE_FAULTS = (
+    ("variance", "scatter too widely", "Raise truncation, or allow the likelihood more spread."),
+    ("kurtosis", "have heavier tails", "Try a Student-t likelihood, or raise truncation."),
+    ("shared variance", "have correlated columns", 'Try Gaussian("full").'),
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ def diagnose(restarts: Sequence[Fit], seed: int) -> Diagnosis:
     findings = [_convergence(fit, structure, seed), terms_finding(fit), _restarts(restarts)]
     if structure.images:
         findings.append(_truncation(fit))
-        findings += [_histograms(fit, structure, seed), _sizes(fit, structure, seed)]
+        findings += [*_histograms(fit, seed), *_values(fit, seed), _sizes(fit, structure, seed)]
     else:
         reason = "This needs a model made of dpyseg's parts; look at to_arviz() instead."
         for name in ("truncation", "histograms", "sizes"):
@@ -144,39 +151,50 @@ def _truncation(fit: Fit) -> Finding:
     return Finding("truncation", "ok", f"There is room left: {', and '.join(masses)}.")
 
 
-def _histograms(fit: Fit, structure: Structure, seed: int) -> Finding:
+def _histograms(fit: Fit, seed: int) -> list[Finding]:
     """How much more the counts scatter in their classes than replicates, against their weight."""
-    scatter: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
-    names = [histogram.site.name for image in structure.images for histogram in image.histograms]
-    with seeded(seed):
-        for each in replays(fit, 10, seed):
-            replicates = each.replicate()
-            for site in (each.sites[name] for name in names):
-                observed = _scatter(site.value, site.prior.classes)
-                drawn = _scatter(replicates[site.name], site.prior.classes)
-                name = site.name.rpartition("/")[2]
-                scatter[name] += observed, site.prior.weight * observed, drawn
+    scatter = {}
+    for name, draws in replicated(fit, "counts", COUNT_REPLICATES, seed).items():
+        tables = [table for images in draws for table in images]
+        observed = np.array([count_scatter(table, table.observed) for table in tables])
+        drawn = sum(count_scatter(table, table.replicate) for table in tables)
+        scatter[name] = np.array([observed.sum(), observed @ [t.weight for t in tables], drawn])
+    if not scatter:
+        return []
     name = max(scatter, key=lambda name: scatter[name][1] / max(scatter[name][2], 1e-9))
     spread, overweight = scatter[name][:2] / max(scatter[name][2], 1e-9)
     message = f"The {name} counts scatter {spread:.1f} times as much as the model's replicates"
     if overweight > MOST_OVERWEIGHT:
         message += f", so they weigh {overweight:.1f} times too much, or a segment is missing."
-        return Finding("histograms", "problem", f"{message} Lower detail, or raise truncation.")
-    return Finding("histograms", "ok", f"{message}, which their weight allows for.")
+        return [Finding("histograms", "problem", f"{message} Lower detail, or raise truncation.")]
+    return [Finding("histograms", "ok", f"{message}, which their weight allows for.")]
 
 
-def _scatter(counts: torch.Tensor, classes: torch.Tensor) -> float:
-    """Pearson's chi-squared of (N, V) counts about the word frequencies of their (N,) classes."""
-    pooled = counts.new_zeros(int(classes.max()) + 1, counts.shape[1])
-    pooled.index_add_(0, classes, counts)
-    frequencies = pooled / pooled.sum(1, keepdim=True).clamp(min=1)
-    expected = counts.sum(1, keepdim=True) * frequencies[classes]
-    return float(((counts - expected).square() / expected.clamp(min=1e-9)).sum())
+def _values(fit: Fit, seed: int) -> list[Finding]:
+    """Whether the values lie about their classes' means as replicates do."""
+    tables, faults = replicated(fit, "values", VALUE_REPLICATES, seed), []
+    for name, draws in tables.items():
+        observed = np.array([value_statistics(own, [t.observed for t in own]) for own in draws])
+        drawn = np.array([value_statistics(own, [t.replicate for t in own]) for own in draws])
+        found = np.median(observed, 0)
+        ratios, clear = found / np.median(drawn, 0).clip(min=1e-12), found > drawn.max(0)
+        for ratio, beyond, (statistic, fault, advice) in zip(
+            ratios, clear, VALUE_FAULTS, strict=True
+        ):
+            if beyond and ratio > MOST_EXCESS:
+                measure = f"{ratio:.1f} times the {statistic} of the model's replicates"
+                faults.append(f"Within classes the {name} values {fault}: {measure}. {advice}")
+    if faults:
+        return [Finding("values", "problem", " ".join(faults))]
+    message = "The values have no more scatter, tails or correlation than the model's replicates."
+    return [Finding("values", "ok", message)] if tables else []
 
 
 def _sizes(fit: Fit, structure: Structure, seed: int) -> Finding:
     """Draw partitions anew from the posterior's sticks, and compare their largest regions."""
-    sticks = tuple(image.sticks.name for image in structure.images if image.sticks)
+    if any(map(has_label_terms, structure.images)):
+        return Finding("sizes", "not checked", "Partitions cannot be drawn under terms on labels.")
+    sticks = [image.sticks.name for image in structure.images if image.sticks]
 
     def largest(labellings: Iterator[np.ndarray]) -> float:
         return float(np.mean([np.bincount(labels).max() / len(labels) for labels in labellings]))
@@ -184,7 +202,7 @@ def _sizes(fit: Fit, structure: Structure, seed: int) -> Finding:
     found = largest(probs.argmax(1) for probs in fit.responsibilities)
     drawn = [
         largest(each.sites[image.labels.name].value.cpu().numpy() for image in structure.images)
-        for each in replays(fit, DRAWS, seed, keep=sticks)
+        for each in replays(fit, DRAWS, seed, keep=(*sticks, *structure.hyperparameters))
     ]
     low, high = np.quantile(drawn, [0.005, 0.995])
     message = f"The largest region has {found:.0%} of the superpixels; "

@@ -1,6 +1,6 @@
 """Tables for Jupyter."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from dpyseg.inference.record import Fit
@@ -21,8 +21,9 @@ def html_table(
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>{footnotes}"
 
 
-def fit_table(fit: Fit) -> str:
+def fit_table(fit: Fit, settings: Mapping[str, str] | None = None) -> str:
     rows = [["ELBO", f"{fit.elbo:.1f} ± {fit.elbo_error:.1f}"]]
     rows += [[name, f"{value:.1f}"] for name, value in fit.terms.items()]
+    rows += [[name, text] for name, text in (settings or {}).items()]
     rows += [["steps", str(len(fit.history))], ["converged", "yes" if fit.converged else "no"]]
     return html_table(["Fit", ""], [*rows, ["seconds", f"{fit.seconds:.2f}"]], fit.notes)

@@ -8,23 +8,24 @@ import pyro
 
 from dpyseg.api.features.extractor import Extractor
 from dpyseg.api.features.topic_fit import TopicFit
-from dpyseg.api.files.archive import FormatError, read_archive
+from dpyseg.api.files.archive import read_archive
 from dpyseg.api.files.damage import (
     Arrays,
+    FormatError,
     require,
     require_taken,
 )
 from dpyseg.api.files.declarations import given_or_saved, to_json, vocabulary_from
 from dpyseg.api.files.saved_fits import saved_beliefs, saved_data, saved_params, saved_record
+from dpyseg.api.files.upgrading import upgrade_declarations, upgrade_params
 from dpyseg.api.fitting import record_for
 from dpyseg.api.segmentation_fit import Collection
-from dpyseg.guides import RLDAGuide
+from dpyseg.guides import Guide, RLDAGuide
 from dpyseg.guides.base import BaseGuide
 from dpyseg.inference.measuring import belief_shapes
-from dpyseg.inference.pairing import at_params, pair
+from dpyseg.inference.pairing import at_params, pair, reading
 from dpyseg.inference.record import Fit
 from dpyseg.models.isolation import isolated
-from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Feature, Superpixels
 from dpyseg.preprocessing.exclusion import public
@@ -60,6 +61,8 @@ def load(
         require(header["kind"] in ("extractor", "collection", "fit"), "it is of no known kind")
         if header["kind"] == "extractor":
             return Extractor.from_archive(header, arrays)
+        if header["version"] == 1:
+            upgrade_declarations(header, arrays)
         declared = given_or_saved("model", model, header["model"])
         if header["model"] not in (None, to_json(declared)):
             raise FormatError(f"{path} was saved with another model: leave out model=")
@@ -68,7 +71,7 @@ def load(
             return Collection.from_archive(header, arrays, declared, vocabulary)
         data = saved_data(header, arrays, superpixels, features)
         try:
-            return _fit(declared, data, saved_record(header, guide), header["starts"], arrays)
+            return _fit(declared, data, saved_record(header, guide), header, arrays)
         except Exception as error:
             if isinstance(error, FormatError) or (model is None and guide is None):
                 raise
@@ -76,7 +79,7 @@ def load(
 
 
 def _fit(
-    declared: Program, data: Any, saved: dict[str, Any], histories: list[Any], arrays: Arrays
+    declared: Program, data: Any, saved: dict[str, Any], header: dict[str, Any], arrays: Arrays
 ) -> Fit:
     """The fit that has the remaining arrays. Running its programs once shows which they expect."""
     family, example = saved["options"].guide, data
@@ -86,12 +89,17 @@ def _fit(
     with isolated() as store:
         model, guide = pair(declared, family, example)
         guide(example)
-        shapes = belief_shapes(structure_of(model, example), guide, example)
+        structure = reading(model, guide, example)
+        shapes = belief_shapes(structure, guide, example)
         values = dict(pyro.get_param_store().items())
     prefix, constraints = guide.prefix if isinstance(guide, BaseGuide) else "", store["constraints"]
     expected = {name.removeprefix(prefix): (x, constraints[name]) for name, x in values.items()}
-    params = saved_params(arrays, "params", expected)
-    starts = [(saved_params(arrays, f"starts/{n}", expected), x) for n, x in enumerate(histories)]
+    places = ["params", *(f"starts/{number}" for number in range(len(header["starts"])))]
+    if header["version"] == 1 and isinstance(guide, Guide):
+        for place in places:
+            upgrade_params(arrays, place, structure, {name: x for name, (x, _) in expected.items()})
+    params, *others = (saved_params(arrays, place, expected) for place in places)
+    starts = list(zip(others, header["starts"], strict=True))
     stored = {name: params[name.removeprefix(prefix)] for name in values}
     saved = saved | saved_beliefs(arrays, shapes) | at_params(model, guide, stored, constraints)
     require_taken(arrays)

@@ -12,7 +12,7 @@ from skimage.util import montage
 
 from dpyseg.analysis import pictures
 from dpyseg.analysis.comparison import Comparison, check_request
-from dpyseg.analysis.predictive import fitted_structure, replays
+from dpyseg.analysis.predictive import fitted_structure, replays, visible_rows
 from dpyseg.analysis.topic_pictures import glyphs
 from dpyseg.api.features.extractor import Extractor, check_layer
 from dpyseg.api.segmentation import Segmentation
@@ -132,13 +132,13 @@ def layers(
     if not images or images[image].layers is None:
         raise ValueError("this model has no layers")
     own, scene, drawn = images[image], fit.data[image], replays(fit, 30, 0)
-    assert own.sticks and own.layers and own.basis
-    thresholds, values = (
-        np.mean([each.sites[site.name].value.cpu().numpy() for each in drawn], 0)
-        for site in (own.sticks, own.layers)
-    )
-    if type(own.labels.prior) is FirstLayer:
-        values = values @ own.basis.loadings.cpu().numpy().T
+    assert own.sticks and own.layers
+    thresholds = np.mean([each.sites[own.sticks.name].value.cpu().numpy() for each in drawn], 0)
+    fields = [each.sites[own.layers.name].value for each in drawn]
+    if type(own.labels.prior) is FirstLayer:  # under a hyperprior, each draw has its own basis
+        bases = [each.sites[own.labels.name].prior.basis for each in drawn]
+        fields = [weights @ basis.loadings.T for weights, basis in zip(fields, bases, strict=True)]
+    values = np.mean([field.cpu().numpy() for field in fields], 0)
     figure, flat = _canvas(axes, min(count, len(thresholds)), (3.2, 2.6))
     for depth, (ax, threshold, layer) in enumerate(zip(flat, thresholds, values, strict=False)):
         field = scene.graph.spread(layer, np.nan)
@@ -154,6 +154,8 @@ def layers(
 def sticks(fit: SegmentationFit, image: int = 0, ax: Axes | None = None) -> Figure:
     """The regions' shares by rank, against the prior's mean stick weights and their power law.
 
+    Settings that have a hyperprior are averaged over their posterior.
+
     Examples
     --------
     >>> import dpyseg, skimage.data
@@ -164,28 +166,39 @@ def sticks(fit: SegmentationFit, image: int = 0, ax: Axes | None = None) -> Figu
     if prior is None:
         raise ValueError("this plot needs a declared model, such as DPY()")
     figure, (ax,) = _canvas(ax)
-    site = fitted_structure(fit).images[image].sticks
+    structure = fitted_structure(fit)
+    site = structure.images[image].sticks
     shares = np.sort(np.bincount(fit.assignments[image], fit.data[image].graph.areas))[::-1]
     shares = shares[shares > 0] / shares.sum()
     ax.loglog(np.arange(1, len(shares) + 1), shares, "o", label="fitted regions")
     if site is not None:
-        beta = getattr(site.prior, "sticks", site.prior)
-        a, b = (c.cpu().double().numpy() for c in (beta.concentration1, beta.concentration0))
-        weights = a / (a + b) * np.cumprod([1, *(b / (a + b))[:-1]])
-        ranks = np.arange(1, len(a) + 1)
+        drawn = replays(fit, 100, 0) if structure.hyperparameters else [structure]
+        priors = [each.sites[site.name].prior for each in drawn]
+        betas = [getattr(prior, "sticks", prior) for prior in priors]
+        a = np.array([beta.concentration1.tolist() for beta in betas])
+        b = np.array([beta.concentration0.tolist() for beta in betas])
+        weights = (a / b * np.cumprod(b / (a + b), 1)).mean(0)
+        ranks = np.arange(1, len(weights) + 1)
         ax.loglog(ranks, weights, label="prior mean")
-        if a[0] < 1:
-            power, tail = 1 / (1 - a[0]), ranks[len(ranks) // 6 :]
+        if (discount := 1 - a[:, 0].mean()) > 0:
+            power, tail = 1 / discount, ranks[len(ranks) // 6 :]
             law = weights[-1] * (tail / ranks[-1]) ** -power
-            ax.loglog(tail, law, "k:", label=f"power law, exponent −{power:.1f}")
+            ax.loglog(
+                tail[law <= 1], law[law <= 1], "k:", label=f"power law, exponent −{power:.1f}"
+            )
     ax.set(xlabel="Rank", ylabel="Share of the image")
     ax.legend()
     return figure
 
 
 @public
-def appearance(fit: SegmentationFit, histogram: str = "colour", ax: Axes | None = None) -> Figure:
+def appearance(
+    fit: SegmentationFit, histogram: str | None = None, ax: Axes | None = None
+) -> Figure:
     """The words of each category in use or, without categories, of the first image's regions.
+
+    Given the name of values, it shows their means and standard deviations. The default is
+    ``"colour"`` or, in data without that, the first name.
 
     Examples
     --------
@@ -193,11 +206,23 @@ def appearance(fit: SegmentationFit, histogram: str = "colour", ax: Axes | None 
     >>> figure = dpyseg.plots.appearance(dpyseg.segment(skimage.data.coffee()).fit, "texture")
     """
     fit = _fit_of(fit, regions=True)
+    if histogram is None:
+        names = list(fit.data[0].measurements)
+        histogram = "colour" if "colour" in names else names[0]
     check_request(fit.data, 1, histogram)
     figure, (ax,) = _canvas(ax, size=(7, 3.4))
     pairs = list(zip(fit.class_probs(), fit.data, strict=True))[: None if fit.category_probs else 1]
-    used = np.unique(np.concatenate([probs.argmax(1) for probs, _ in pairs]))
-    words = np.add.reduce([p.T @ scene.counts[histogram].cpu().numpy() for p, scene in pairs])[used]
+    probs = np.concatenate([p[visible_rows(scene)] for p, scene in pairs]).astype(float)
+    rows = np.concatenate(
+        [s.measurements[histogram].cpu().numpy()[visible_rows(s)] for _, s in pairs]
+    )
+    used, kind = np.unique(probs.argmax(1)), "Category" if fit.category_probs else "Region"
+    if histogram in fit.data[0].values:
+        _show_values(ax, rows, probs, used)
+        ax.set(xlabel=f"Column of {histogram}", ylabel="Mean and standard deviation")
+        ax.legend(title=kind, ncols=1 + len(used) // 9, loc="upper left", bbox_to_anchor=(1, 1))
+        return figure
+    words = probs[:, used].T @ rows
     words /= words.sum(1, keepdims=True).clip(min=1e-9)
     vocabulary = fit.data.vocabulary
     feature = vocabulary and next((f for f in vocabulary.features if f.name == histogram), None)
@@ -214,8 +239,19 @@ def appearance(fit: SegmentationFit, histogram: str = "colour", ax: Axes | None 
         figure.colorbar(ax.imshow(words, aspect="auto", cmap="Blues"), ax=ax, label="Probability")
         ax.set_xlabel(f"Word of {histogram}")
     ax.set_yticks(np.arange(len(used)), used)
-    ax.set_ylabel("Category" if fit.category_probs else "Region")
+    ax.set_ylabel(kind)
     return figure
+
+
+def _show_values(ax: Axes, rows: np.ndarray, probs: np.ndarray, used: np.ndarray) -> None:
+    """Each class in use has the colour that it has in `overlay`."""
+    shifts = np.linspace(-0.2, 0.2, len(used) + 2)[1:-1]
+    for label, shift, colour in zip(used, shifts, pictures.colours(used) / 255, strict=True):
+        mean = np.average(rows, 0, probs[:, label])
+        spread = np.sqrt(np.average((rows - mean) ** 2, 0, probs[:, label]))
+        places = np.arange(len(mean)) + shift
+        ax.errorbar(places, mean, spread, fmt="o-", ms=4, lw=1, color=colour, label=str(label))
+    ax.locator_params("x", integer=True, min_n_ticks=1)
 
 
 @public
@@ -248,17 +284,16 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
     >>> table = dpyseg.compare({"default": dpyseg.segment(skimage.data.coffee()).fit})
     >>> figure = dpyseg.plots.comparison(table)
     """
-    figure, (ax,) = _canvas(ax, size=(6, 0.9 + 0.4 * len(table)))
+    figure, (ax,) = _canvas(ax, size=(6, 0.9 + 0.4 * len(table) + 0.12 * len(table.legend())))
     held_out = table[0].held_out is not None
     scores = [row.held_out if row.held_out is not None else row.elbo for row in table.rows]
     errors = [row.spread or (0 if held_out else row.error) for row in table.rows]
     ax.errorbar(scores, range(len(table)), xerr=errors, fmt="o")
-    names = [row.name + "*" * row.conditional for row in table.rows]
+    names = [row.name + row.marks for row in table.rows]
     ax.set_yticks(range(len(table)), names, parse_math=False)
-    ax.set_xlabel("Nats per held-out word" if held_out else "ELBO (nats)")
+    ax.set_xlabel(f"Nats per held-out {table.unit}" if held_out else "ELBO (nats)")
     ax.set_ylim(len(table) - 0.5, -0.5)
-    if any(row.conditional for row in table.rows):
-        ax.set_title("* conditional on contours", loc="right", fontsize="small")
+    ax.set_title("\n".join(table.legend()), loc="right", fontsize="x-small")
     ax.grid(axis="y", alpha=0.3)
     return figure
 

@@ -1,35 +1,33 @@
 """The fit of a segmentation model, and the categories that it carries to new images."""
 
 import os
+import re
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from dpyseg.analysis.arviz_export import to_arviz
 from dpyseg.analysis.diagnosis import Diagnosis, diagnose
 from dpyseg.analysis.held_out import held_out_score
 from dpyseg.analysis.tables import fit_table
 from dpyseg.api.files.archive import write_archive
-from dpyseg.api.files.damage import (
-    FLOATS,
-    POSITIVE,
-    Arrays,
-    require,
-    require_taken,
-    take,
-)
+from dpyseg.api.files.damage import Arrays, require, require_taken
 from dpyseg.api.files.declarations import to_json, vocabulary_parts
+from dpyseg.api.files.saved_categories import blocks_of, shared_arrays, shared_from
 from dpyseg.api.files.saved_fits import save_fit
+from dpyseg.guides.segmentation import Guide
 from dpyseg.inference.bounds.categories import SharedFactors
+from dpyseg.inference.intervals import intervals
 from dpyseg.inference.minibatch.local_step import check_shareable, fit_locally
 from dpyseg.inference.options import Options
 from dpyseg.inference.record import Fit
+from dpyseg.inference.routes import site_routes
 from dpyseg.inference.solve import recorded, solve
 from dpyseg.models.hierarchical import HierarchicalModel
-from dpyseg.models.isolation import seeded, single_threaded
+from dpyseg.models.isolation import isolated, seeded, single_threaded
+from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Data, Vocabulary, preprocess
 from dpyseg.preprocessing.checks import check_seed, make_plain
@@ -40,7 +38,15 @@ from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 class SegmentationFit(Fit):
     """A fit of `DPY`, `HPY`, `MultiImageDPY`, or a Pyro program of your own."""
 
-    _repr_html_ = fit_table
+    def _repr_html_(self) -> str:
+        """With the fitted value or the interval of each setting that is not fixed."""
+        settings = {}
+        if isinstance(self.guide, Guide):
+            learned = {name: x for name, x in self.params.items() if "." not in name}
+            settings = {name: f"{x.item():.3g}" for name, x in learned.items() if x.numel() == 1}
+            for name, (low, high) in self.intervals(0.9).items():
+                settings[name] = f"{low:.3g} to {high:.3g} (90%)"
+        return fit_table(self, settings)
 
     @classmethod
     def _optimise(cls, model: Program, data: Data, options: Options) -> Self:
@@ -66,13 +72,39 @@ class SegmentationFit(Fit):
         return [self.data[n].paint(probs.argmax(1)) for n, probs in enumerate(self.class_probs())]
 
     @lazy_property
+    def routes(self) -> dict[str, str]:
+        """How each latent site, added term and parameter was fitted, by its name.
+
+        The routes are "conjugate", "natural gradient", "summed out", "gradient", "Newton",
+        "prior", "fixed term", "Adam" and, after a fallback, "stock optimiser".
+        """
+        with isolated():
+            structure = structure_of(self.model, self.data)
+        routes = site_routes(structure, self.guide, self.options)
+        return {re.sub(r"^dpyseg\d+:", "", name): route for name, route in routes.items()}
+
+    @public
+    def intervals(self, level: float = 0.9) -> dict[str, tuple[float, float]]:
+        """The central posterior interval of each setting that has a hyperprior.
+
+        For a discount or a concentration, prefer it to draws from the guide. They hold the regions
+        at their fitted labels, which favours a small discount, and this does not.
+        """
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, not {level!r}")
+        if not isinstance(self.guide, Guide):
+            raise ValueError("intervals need one of dpyseg's guides: use sample() with any other")
+        with isolated(self.options.seed):
+            return intervals(self.guide, self.data, self.responsibilities, level)
+
+    @lazy_property
     def collection(self) -> "Collection":
         """The categories of a fit of `HPY` or `MultiImageDPY`, to label new images with."""
         structure = check_shareable(self.model, self.data)
         if self.data.vocabulary is None:
             raise ValueError("these counts have no vocabulary with which to read a new image")
         assert isinstance(self.model, HierarchicalModel)
-        shared = SharedFactors.of(structure, lambda site: self.params[f"{site.name}.concentration"])
+        shared = SharedFactors.of(structure, self.params)
         return Collection(self.model, self.data.vocabulary, shared, self.options.seed)
 
     @public
@@ -126,8 +158,8 @@ class Collection:
         """Write one file, which `dpyseg.load` reads."""
         header, arrays = vocabulary_parts(self.vocabulary)
         header |= {"kind": "collection", "model": to_json(self.model), "seed": int(self.seed)}
-        arrays |= {"words": self.shared.words, "sticks": self.shared.sticks}
-        write_archive(path, header | {"sizes": self.shared.sizes}, arrays)
+        arrays |= shared_arrays(self.shared)
+        write_archive(path, header | {"sizes": self.shared.blocks.sizes}, arrays)
 
     @classmethod
     def from_archive(
@@ -135,12 +167,8 @@ class Collection:
     ) -> Self:
         """The reverse of `save`, given the parts that may be a user's own."""
         check_seed(header["seed"])
-        count, names = model.category_truncation, model.histograms or vocabulary.centres
-        sizes = tuple(len(vocabulary.centres[name]) for name in names)
-        require(list(sizes) == header["sizes"], "its histograms are not those of its model")
-        words = take(arrays, "words", FLOATS, [None, sum(sizes)], POSITIVE)
-        require(len(words) == count, f"it has {len(words)} categories, unlike this model")
-        sticks = take(arrays, "sticks", FLOATS, [count - 1, 2], POSITIVE)
+        blocks = blocks_of(model, vocabulary)
+        require(list(blocks.sizes) == header["sizes"], "its histograms are not those of its model")
+        shared = shared_from(arrays, blocks, model.category_truncation)
         require_taken(arrays)
-        shared = SharedFactors(torch.tensor(words).double(), torch.tensor(sticks).double(), sizes)
         return cls(model, vocabulary, shared, header["seed"])

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dpyseg.models.isolation import single_threaded
-from dpyseg.preprocessing.images.decoding import ImageError
+from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource
 
 #: Applies a function to items, and yields in order each result or a `Failure`.

@@ -13,6 +13,8 @@ from pyro.distributions import Beta, Dirichlet, Normal, TransformedDistribution,
 from torch import Tensor
 from torch.distributions import biject_to
 
+from dpyseg.models.isolation import seeded
+from dpyseg.models.likelihoods.counts import DIRICHLET
 from dpyseg.models.tracing.structure import Program, Site
 
 _numbers = itertools.count()
@@ -25,7 +27,7 @@ def unique_prefix() -> str:
 
 def expected_log(concentration: Tensor) -> Tensor:
     """E ln theta under Dirichlet(concentration)."""
-    return concentration.digamma() - concentration.sum(-1, keepdim=True).digamma()
+    return DIRICHLET.expected_coefficients(concentration)
 
 
 def dirichlet_mean(concentration: Tensor) -> Tensor:
@@ -76,6 +78,8 @@ class BaseGuide(ABC):
         self.model = model
         self.prefix = unique_prefix()
         self.initial: Mapping[str, Tensor] = {}
+        #: Values that stand in for parameters, in a guide that is carried to other priors.
+        self.overrides: Mapping[str, Tensor] = {}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model!r})"
@@ -100,11 +104,13 @@ class BaseGuide(ABC):
         default: Callable[[], Tensor],
         constraint: constraints.Constraint = constraints.real,
     ) -> Tensor:
-        name = f"{site.name}.{role}"
+        name = role if "." in role else f"{site.name}.{role}"  # a dotted role is of several sites
+        if name in self.overrides:
+            return self.overrides[name]
 
         def initial() -> Tensor:
             value = self.initial[name] if name in self.initial else default()
-            return value.detach().to(site.value.device, copy=True)
+            return value.detach().to(site.value.device, torch.float32, copy=True)
 
         return pyro.param(self.prefix + name, initial, constraint)
 
@@ -121,12 +127,28 @@ class BaseGuide(ABC):
         """Give a Normal to each continuous site that a user has added."""
         for site in sites:
             if not (site.observed or site.prior.has_enumerate_support):
-                sample(site, self._unconstrained_normal(site))
+                sample(site, transformed_normal(site, *self.normal(site)))
 
-    def _unconstrained_normal(self, site: Site) -> TransformedDistribution:
-        transform = biject_to(site.prior.support)
-        zeros = torch.zeros_like(transform.inv(site.value))
-        loc = self.param(site, "loc", lambda: zeros)
-        scale = self.param(site, "scale", lambda: zeros + 0.1, constraints.positive)
-        events = site.prior.event_dim + transform.domain.event_dim - transform.codomain.event_dim
-        return TransformedDistribution(Normal(loc, scale).to_event(events), transform)
+    def normal(self, site: Site) -> tuple[Tensor, Tensor]:
+        """The means and standard deviations of an added site, mapped to the whole real line."""
+
+        def zeros() -> Tensor:
+            return torch.zeros_like(biject_to(site.prior.support).inv(site.value))
+
+        loc = self.param(site, "loc", zeros)
+        return loc, self.param(site, "scale", lambda: zeros() + 0.1, constraints.positive)
+
+
+def transformed_normal(site: Site, loc: Tensor, scale: Tensor) -> TransformedDistribution:
+    """A Normal, mapped from the real line to a site's support."""
+    transform = biject_to(site.prior.support).with_cache()
+    events = site.prior.event_dim + transform.domain.event_dim - transform.codomain.event_dim
+    return TransformedDistribution(Normal(loc, scale).to_event(events), transform)
+
+
+def prior_normal(site: Site) -> tuple[Tensor, Tensor]:
+    """The means and standard deviations, on the real line, that match a prior's quartiles."""
+    with seeded(0):
+        draws = biject_to(site.prior.support).inv(site.prior.sample((255,))).float()
+    low, median, high = draws.sort(0).values[[63, 127, 191]]
+    return median, ((high - low) / 1.35).clamp(1e-6, 1e6)

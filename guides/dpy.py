@@ -1,9 +1,11 @@
 """The default guide of the layered models."""
 
+import torch
 from pyro.distributions import Categorical, MultivariateNormal, Normal, constraints
 from torch import Tensor
 
 from dpyseg.guides.base import SiteSampler
+from dpyseg.guides.carrying import carried_layers, carried_thresholds
 from dpyseg.guides.segmentation import Guide
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.models.tracing.structure import ImageStructure
@@ -43,3 +45,17 @@ class DPYGuide(Guide):
         )
         log_prior = FirstLayer(thresholds, weights, image.basis).logits
         sample(image.labels, Categorical(logits=log_prior + log_likelihood))
+
+    def carried_regions(self, old: ImageStructure, new: ImageStructure) -> dict[str, Tensor]:
+        assert old.sticks and new.sticks and old.layers and old.basis and new.basis
+        loc, scale = self.gaussians(old)
+        if not old.basis.loadings.equal(new.basis.loadings):
+            loc, scale = carried_layers(loc, scale, old.basis, new.basis)
+        elif old.sticks is new.sticks:
+            return {}
+        mean, spread = loc[:, 0], scale[:, 0, 0]
+        new_mean, new_spread = carried_thresholds(mean, spread, old.sticks.prior, new.sticks.prior)
+        slopes = scale[..., :1] / spread[:, None, None]  # q(weights | threshold) stays as it is
+        scale = torch.cat([slopes * new_spread[:, None, None], scale[..., 1:]], -1)
+        loc = loc + slopes[..., 0] * (new_mean - mean)[:, None]
+        return {f"{old.layers.name}.loc": loc, f"{old.layers.name}.scale_tril": scale}

@@ -1,4 +1,4 @@
-"""The guide of the hierarchical Pitman-Yor model."""
+"""The guide of the models without layers: `HPY` and `PottsMixture`."""
 
 from pyro.distributions import Beta, Categorical
 from torch import Tensor
@@ -28,3 +28,7 @@ class HPYGuide(Guide):
         sample(
             image.labels, Categorical(logits=expected_log_weights(concentration) + log_likelihood)
         )
+
+    def carried_regions(self, old: ImageStructure, new: ImageStructure) -> dict[str, Tensor]:
+        assert old.sticks and new.sticks
+        return self.carried_sticks(old.sticks, new.sticks)

@@ -6,6 +6,7 @@ from pyro.distributions import Normal, constraints
 from torch import Tensor
 
 from dpyseg.guides.base import SiteSampler
+from dpyseg.guides.carrying import carried_thresholds
 from dpyseg.guides.segmentation import Guide
 from dpyseg.models.distributions import Choice, FirstUnderThreshold, log_stick_weights
 from dpyseg.models.probit import log_probit
@@ -81,3 +82,10 @@ class ThesisGuide(Guide):
             pyro.factor(
                 f"{image.labels.name}_entropy", -marginal.log_prob(labels), has_rsample=True
             )
+
+    def carried_regions(self, old: ImageStructure, new: ImageStructure) -> dict[str, Tensor]:
+        assert old.sticks and new.sticks
+        loc, scale = carried_thresholds(
+            *self.gaussians(old)[:2], old.sticks.prior, new.sticks.prior
+        )
+        return {f"{old.sticks.name}.loc": loc, f"{old.sticks.name}.scale": scale}

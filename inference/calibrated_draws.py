@@ -81,12 +81,20 @@ class CalibratedDraws:
 
 
 def mean_descriptors(data: Data) -> np.ndarray:
-    """(N, D): the first image's mean embeddings or, without them, the roots of its histograms."""
+    """(N, D): the first image's mean embeddings or, without them, all that it measures.
+
+    Histograms give their roots. Values are scaled so that rows lie about 1 apart, as those do.
+    """
     counts = {name: x.cpu().numpy() for name, x in data[0].counts.items()}
     shares = {name: x / x.sum(1, keepdims=True).clip(min=1) for name, x in counts.items()}
     if data.vocabulary and "embedding" in shares:
         return shares["embedding"] @ data.vocabulary.centres["embedding"]
-    return np.sqrt(np.hstack(list(shares.values())) / len(shares))
+    count = len(data[0].measurements)
+    parts = [np.sqrt(own / count) for own in shares.values()]
+    for x in (x.cpu().double().numpy() for x in data[0].values.values()):
+        spread = np.where(np.ptp(x, axis=0) > 0, x.std(0), 1)
+        parts.append((x - x.mean(0)) / spread / np.sqrt(2 * x.shape[1] * count))
+    return np.hstack(parts)
 
 
 def disputed_share(first: np.ndarray, second: np.ndarray, areas: np.ndarray) -> np.ndarray:

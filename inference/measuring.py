@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from dpyseg.guides import DPYGuide, Guide
 from dpyseg.inference.bounds.elbo import FastELBO, fallback_reasons
 from dpyseg.inference.draws import draw, plate_depth
+from dpyseg.inference.pairing import reading
 from dpyseg.inference.run import Run
 from dpyseg.models.base import prefixed
-from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import Program, Site, Structure
 from dpyseg.preprocessing.data import Data
 
@@ -45,11 +45,11 @@ def stock_elbo(structure: Structure) -> Trace_ELBO | TraceEnum_ELBO:
 
 
 @torch.no_grad()
-def beliefs(run: Run) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def beliefs(run: Run, structure: Structure) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """A run's responsibilities and category probabilities, from one pass of the fast ELBO."""
     with run.scope():
-        structure = structure_of(run.model, run.data)
-        evaluation = FastELBO(approximate=True).evaluate(structure, run.guide)
+        loss = FastELBO(approximate=True, structure=structure)
+        evaluation = loss.evaluate(run.model, run.guide, run.data)
         return _arrays(evaluation.responsibilities), _category_probs(run, structure)
 
 
@@ -60,14 +60,17 @@ def measure(run: Run) -> dict[str, Any]:
     The draws are fresh, so the luck that made this run the winner does not count.
     """
     with run.scope():
-        structure, guide, terms = structure_of(run.model, run.data), run.guide, {}
+        structure, guide, terms = reading(run.model, run.guide, run.data), run.guide, {}
         if fallback_reasons(structure, guide):
             loss = stock_elbo(structure)
             elbos = [-loss.loss(run.model, guide, run.data) for _ in range(STOCK_REPEATS)]
             responsibilities = _label_frequencies(run, structure)
-        else:  # only `DPYGuide` has a bound that is not exact
-            repeats = FAST_REPEATS if isinstance(guide, DPYGuide) else 1
-            found = [FastELBO().evaluate(structure, guide) for _ in range(repeats)]
+        else:
+            random = (
+                isinstance(guide, DPYGuide) or structure.gradient_sites or structure.hyperparameters
+            )
+            fast, repeats = FastELBO(structure=structure), FAST_REPEATS if random else 1
+            found = [fast.evaluate(run.model, guide, run.data) for _ in range(repeats)]
             elbos = [evaluation.elbo.item() for evaluation in found]
             terms = {name: fmean(float(e.terms[name]) for e in found) for name in found[0].terms}
             by_image = zip(*(evaluation.responsibilities for evaluation in found), strict=True)

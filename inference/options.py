@@ -1,12 +1,14 @@
 """The choices that a fit can be given."""
 
 import copy
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from pyro.infer import ELBO
+from pyro.infer.autoguide import AutoGuide
 from pyro.optim import ClippedAdam, PyroOptim
 from torch import Tensor
 
@@ -44,7 +46,7 @@ class Options:
 
     def for_repeat(self) -> "Options":
         """A copy to fit with again: no callback, and an optimiser and guide that share no state."""
-        guide = self.guide if isinstance(self.guide, BaseGuide) else copy.deepcopy(self.guide)
+        guide = self.guide if isinstance(self.guide, BaseGuide) else _copied(self.guide)
         optim, loss = copy.deepcopy((self.optim, self.loss))
         return replace(self, guide=guide, optim=optim, loss=loss, callback=None)
 
@@ -65,3 +67,17 @@ class Options:
         return (
             f"{stock}, which is slower, because {reasons[0]}" if reasons and not self.loss else ""
         )
+
+
+def _copied(guide: Any) -> Any:
+    """Copying one of Pyro's automatic guides takes the model away from both it and the copy."""
+    if not isinstance(guide, AutoGuide):
+        return copy.deepcopy(guide)
+    parts = [part for part in guide.modules() if isinstance(part, AutoGuide)]
+    links, copies = [(part._model, part.master) for part in parts], dict[int, Any]()
+    duplicate = copy.deepcopy(guide, copies)
+    for part, (model, master) in zip(parts, links, strict=True):
+        twin = copies[id(part)]
+        part._model, part.master = model, master
+        twin._model, twin.master = model, master and weakref.ref(copies[id(master())])
+    return duplicate

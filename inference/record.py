@@ -129,7 +129,11 @@ class Fit(ABC):
 
     @abstractmethod
     def held_out_score(self, histogram: str, seed: int = 0) -> float:
-        """Refit with a fifth of the counts hidden, and return their log probability per word."""
+        """Refit with a fifth of the data hidden, and score the named counts or values on it.
+
+        The score is in nats per word for multinomial counts. For values, and for counts under
+        another likelihood, it is the log posterior predictive density per superpixel.
+        """
 
     @abstractmethod
     def diagnose(self, seed: int = 0) -> Any:

@@ -7,12 +7,14 @@ from statistics import fmean, stdev
 from typing import Any
 
 import pyro
+import torch
 from pyro.infer import SVI
 from pyro.optim import PyroOptim
 
 from dpyseg.inference.bounds.elbo import FastELBO
 from dpyseg.inference.bounds.natural_gradient import NaturalGradient
-from dpyseg.inference.pairing import at_params
+from dpyseg.inference.pairing import at_params, reading
+from dpyseg.models.isolation import seeded
 from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing.data import Data
 
@@ -20,6 +22,11 @@ from dpyseg.preprocessing.data import Data
 Callback = Callable[[int, float], None]
 
 WINDOW = 2  # natural-gradient steps over which the ELBO is averaged
+TRIAL_STEPS = 150  # of Adam, to see whether a stock fit has more to gain
+
+
+def empty_store() -> Any:
+    return {"params": {}, "constraints": {}}
 
 
 class Run:
@@ -44,7 +51,7 @@ class Run:
         self.history: list[float] = []
         self.converged = False
         self.fallback = ""  # the stock ELBO that had to be used and why, if one had
-        self.store: Any = {"params": {}, "constraints": {}}
+        self.store: Any = empty_store()
         self._svi = SVI(model, guide, optim, loss)
         self._slowed_at: int | None = None
 
@@ -87,12 +94,17 @@ class Run:
     def _watch_plateau(self) -> None:
         """At the first plateau shorten the steps, whose noise may cause it; stop at the next."""
         recent = self.history[self._slowed_at or 0 :][-2 * WINDOW :]
-        if len(recent) < 2 * WINDOW:
+        optim: Any = self.optim
+        if len(recent) < 2 * WINDOW or not optim.hyperparameters.settled:
             return
         if fmean(recent[WINDOW:]) - fmean(recent[:WINDOW]) < WINDOW * self.tolerance:
+            if self._slowed_at is not None:
+                swinging = max(recent) - min(recent) > 20 + 20 * self.tolerance
+                if swinging or optim.hyperparameters.reopen():
+                    return
             self.converged = self._slowed_at is not None
             self._slowed_at = len(self.history) - WINDOW + 1
-            self.optim.step_size /= 2  # type: ignore[attr-defined]
+            optim.step_size /= 2
 
     def _has_levelled_off(self) -> bool:
         """Whether the last fifth of a noisy history gained nothing clear over the fifth before."""
@@ -104,20 +116,27 @@ class Run:
         return fmean(after) - fmean(before) < 3 * noise + 10 * self.tolerance
 
 
-def remaining_gain(model: Program, guide: Program, data: Data) -> float:
-    """What ten natural-gradient steps gain on a copy of the parameters in Pyro's store.
+def remaining_gain(
+    model: Program, guide: Program, data: Data, stock: tuple[PyroOptim, Any] | None = None
+) -> float:
+    """What further steps clearly gain: natural-gradient ones, or those of a `stock` pair.
 
-    An optimiser whose steps are too short looks as level as one that has arrived.
+    An optimiser whose steps are too short looks as level as one that has arrived. The parameters,
+    which are those in Pyro's store, are put back afterwards.
     """
-    optim, state = NaturalGradient(learning_rate=0), pyro.get_param_store().get_state()
-    trial = Run(model, guide, data, optim, FastELBO(optim), tolerance=-math.inf)
-    params = {name: x.detach().clone().requires_grad_() for name, x in state["params"].items()}
-    trial.store = {"params": params, "constraints": state["constraints"]}
+    natural = NaturalGradient(learning_rate=0)
+    optim, loss = stock or (natural, FastELBO(natural, structure=reading(model, guide, data)))
 
-    def level() -> float:
-        with trial.scope():
-            return -fmean(FastELBO().loss(model, guide, data) for _ in range(4))
+    def levels() -> list[float]:
+        with seeded(0):  # the same draws before and after cancel most of the noise
+            return [-loss.loss(model, guide, data) for _ in range(30 if stock else 4)]
 
-    before = level()
-    trial.advance(10)
-    return level() - before
+    before, trial = levels(), Run(model, guide, data, optim, loss, tolerance=-math.inf)
+    trial.store = pyro.get_param_store().get_state()
+    saved = [(param, param.detach().clone()) for param in trial.store["params"].values()]
+    trial.advance(TRIAL_STEPS if stock else 10)
+    gains = [new - old for old, new in zip(before, levels(), strict=True)]
+    with torch.no_grad():
+        for param, value in saved:
+            param.copy_(value)
+    return fmean(gains) - (2 * stdev(gains) / math.sqrt(len(gains)) if stock else 0)

@@ -8,14 +8,14 @@ import numpy as np
 from dpyseg.guides.segmentation import Guide
 from dpyseg.inference.measuring import measure
 from dpyseg.inference.options import Options
-from dpyseg.inference.pairing import pair
+from dpyseg.inference.pairing import pair, reading
 from dpyseg.inference.record import FitT
 from dpyseg.inference.routes import optimise
 from dpyseg.inference.run import Run
 from dpyseg.inference.search.starts import Labelling
 from dpyseg.models.base import prefixed
-from dpyseg.models.dpy import DPY
-from dpyseg.models.tracing.reading import is_declaration, structure_of
+from dpyseg.models.dpy import SingleImageModel
+from dpyseg.models.tracing.reading import is_declaration
 from dpyseg.models.tracing.structure import Program, Structure
 from dpyseg.preprocessing.data import Data
 
@@ -23,7 +23,7 @@ from dpyseg.preprocessing.data import Data
 def solve(record: type[FitT], model: Program, data: Any, options: Options) -> FitT:
     """Pair the model with a guide, optimise, and record the result in the given class."""
     paired, guide = pair(model, options.guide, data)
-    structure = structure_of(paired, data)
+    structure = reading(paired, guide, data)
     if _separable(paired, guide, structure, options):
         return _joined([record.solve(model, Data([scene]), options) for scene in data], guide, data)
     return recorded(record, *optimise(paired, guide, data, structure, options), options)
@@ -33,7 +33,7 @@ def recorded(record: type[FitT], winner: Run, runs: list[Run], options: Options)
     """Measure the winner of some runs, and note whether it used up its regions or categories."""
     fit = record._of_runs(winner, runs, options, **measure(winner))
     with winner.scope():
-        images = structure_of(winner.model, winner.data).images
+        images = reading(winner.model, winner.guide, winner.data).images
     found = Labelling.likeliest(fit.responsibilities, fit.category_probs)
     for image, labels in zip(images, found.labels, strict=False):
         if len(np.unique(labels)) == image.size > 1:
@@ -52,9 +52,10 @@ def _separable(model: Program, guide: Program, structure: Structure, options: Op
     """Whether the images share nothing, so that each can keep its own best start."""
     return (
         len(structure.images) > 1
-        and isinstance(model, DPY)
+        and isinstance(model, SingleImageModel)
         and is_declaration(model)
-        and not structure.learned
+        and not (structure.params or structure.hyperparameters or structure.gradient_sites)
+        and all(term.image is None for term in model.label_terms)
         and isinstance(guide, Guide)
         and not (guide.initial or options.optim or options.loss)
         and isinstance(options.init, str | None)

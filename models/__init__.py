@@ -1,17 +1,23 @@
 """Generative models, as Pyro programs, and the parts that they are declared from."""
 
-from dpyseg.models.appearance import Appearance
 from dpyseg.models.base import Model, Simulation
-from dpyseg.models.dpy import DPY, ThesisDPY
+from dpyseg.models.dpy import DPY, PottsMixture, ThesisDPY
 from dpyseg.models.hierarchical import HPY, MultiImageDPY
 from dpyseg.models.kernels import (
     ContourKernel,
     DistanceKernel,
     Independent,
     Kernel,
+    KernelProduct,
+    KernelSum,
     Matern,
     SquaredExponential,
+    WeightedKernel,
 )
+from dpyseg.models.label_terms import KnownLabels, LabelTerm, Potentials, Potts
+from dpyseg.models.likelihoods.base import ConjugateLikelihood, Likelihood
+from dpyseg.models.likelihoods.counts import Appearance, Poisson
+from dpyseg.models.likelihoods.gaussian import Gaussian
 from dpyseg.models.rlda import RLDA
 from dpyseg.models.settings import Learned
 from dpyseg.models.sticks import DirichletProcess, PitmanYor
@@ -21,17 +27,29 @@ __all__ = [
     "HPY",
     "RLDA",
     "Appearance",
+    "ConjugateLikelihood",
     "ContourKernel",
     "DirichletProcess",
     "DistanceKernel",
+    "Gaussian",
     "Independent",
     "Kernel",
+    "KnownLabels",
+    "LabelTerm",
+    "KernelProduct",
+    "KernelSum",
     "Learned",
+    "Likelihood",
     "Matern",
     "Model",
     "MultiImageDPY",
     "PitmanYor",
+    "Poisson",
+    "Potentials",
+    "Potts",
+    "PottsMixture",
     "Simulation",
     "SquaredExponential",
     "ThesisDPY",
+    "WeightedKernel",
 ]

@@ -1,7 +1,7 @@
-"""What all the segmentation models share: their settings, and how histograms are observed."""
+"""What all segmentation models share: their settings, and how counts and values are observed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, ClassVar
 
@@ -10,9 +10,14 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from dpyseg.models.appearance import Appearance
-from dpyseg.models.distributions import WordCounts
+from dpyseg.models.distributions import Choice
 from dpyseg.models.isolation import isolated
+from dpyseg.models.label_terms import LabelTerm, observe_terms
+from dpyseg.models.likelihoods.base import ConjugateLikelihood, Likelihood
+from dpyseg.models.likelihoods.counts import Appearance
+from dpyseg.models.likelihoods.gaussian import Gaussian
+from dpyseg.models.likelihoods.observing import ClassConditional, Measurement
+from dpyseg.models.settings import SharedSites
 from dpyseg.models.sticks import PitmanYor
 from dpyseg.preprocessing.checks import check_count, check_positive, make_plain
 from dpyseg.preprocessing.data import Data, Scene
@@ -22,6 +27,8 @@ MAX_TRUNCATION = 256
 RESERVED = {
     "categories",
     "depths",
+    "label_cuts",
+    "label_potentials",
     "labels",
     "layers",
     "regions",
@@ -32,6 +39,8 @@ RESERVED = {
 
 #: What a model returns: its latent values and its plates of superpixels, by name.
 Values = dict[str, Any]
+#: For each name of counts or values, its classes' parameters and the event dimensions of each.
+Parameters = dict[str, tuple[dict[str, Tensor], dict[str, int]]]
 
 
 def prefixed(data: Data) -> Iterator[tuple[str, Scene]]:
@@ -40,19 +49,11 @@ def prefixed(data: Data) -> Iterator[tuple[str, Scene]]:
         yield (f"image{number}/" if len(data) > 1 else ""), scene
 
 
-def likelihood_weight(counts: Tensor, detail: float | None) -> float:
-    """tau: the power on the likelihood that makes an average superpixel worth `detail` draws."""
-    totals = counts.sum(-1)
-    if detail is None or not totals.any():
-        return 1.0
-    return detail / totals[totals > 0].double().mean().item()
-
-
 @dataclass(frozen=True)
 class Simulation:
     """One draw from a model."""
 
-    data: Any  #: the given superpixels or documents, with drawn counts
+    data: Any  #: the given superpixels or documents, with drawn counts and values
     latents: dict[str, Tensor]  #: the drawn value of each latent site
 
 
@@ -62,15 +63,19 @@ class Model(ABC):
 
     #: The prior on the sizes of an image's regions.
     sticks: PitmanYor = PitmanYor()
-    #: The prior on the word probabilities of each region or category.
+    #: The likelihood of counts, with its prior on the words of each region or category.
     appearance: Appearance = Appearance()
-    #: The names of the histograms to observe. None observes all that the data has.
+    #: The names of the histograms and values to observe. None observes all that the data has.
     histograms: Sequence[str] | None = None
     #: How many independent draws an average superpixel is worth. More gives finer segments.
     #: None takes every pixel as a draw, as the thesis does.
     detail: float | None = 0.7
     #: The most regions that an image can have.
     truncation: int = 32
+    #: Other likelihoods, by the name of their counts or values. Values default to `Gaussian`.
+    likelihoods: Mapping[str, Likelihood] | Sequence[tuple[str, Likelihood]] = ()
+    #: Terms on the labels, such as `KnownLabels` and `Potts`.
+    label_terms: Sequence[LabelTerm] = ()
     #: How `dpyseg.fit` starts unless it is told otherwise.
     default_init: ClassVar[str] = "auto"
 
@@ -86,68 +91,130 @@ class Model(ABC):
             if not names or len(set(names)) < len(names):
                 raise ValueError(f"histograms must name one or more, each once, not {names!r}")
             object.__setattr__(self, "histograms", names)
+        terms = [self.label_terms] if isinstance(self.label_terms, LabelTerm) else self.label_terms
+        object.__setattr__(self, "label_terms", tuple(terms))
+        if not all(isinstance(term, LabelTerm) for term in terms):
+            raise TypeError(f"label_terms must be such as [Potts()], not {self.label_terms!r}")
+        named = {} if isinstance(self.likelihoods, Likelihood) else dict(self.likelihoods)
+        if self.likelihoods and not (
+            named and all(isinstance(x, Likelihood) for x in named.values())
+        ):
+            example = '{"bands": Gaussian()}'
+            raise TypeError(f"likelihoods must be such as {example}, not {self.likelihoods!r}")
+        object.__setattr__(self, "likelihoods", tuple(named.items()))
         for part in fields(self):
             value = getattr(self, part.name)
             if is_dataclass(part.default) and not isinstance(value, part.type):  # type: ignore[arg-type]
                 expected = getattr(part.type, "__name__", part.type)
                 raise TypeError(f"{part.name} must be an instance of {expected}, not {value!r}")
 
+    def __call__(self, data: Data) -> Values:
+        names = self.observed(data)
+        for term in self.label_terms:
+            if (term.image or 0) >= len(data):
+                raise ValueError(f"{term!r} names an image, and the data has only {len(data)}")
+        with SharedSites():
+            return self.program(data, names)
+
     @abstractmethod
-    def __call__(self, data: Data) -> Values: ...
+    def program(self, data: Data, names: Sequence[str]) -> Values:
+        """The sample statements, given the names of the counts and values to observe."""
+
+    @abstractmethod
+    def region_prior(self, prefix: str, scene: Scene) -> tuple[Choice, Values]:
+        """Sample what shapes an image's regions; return the distribution of its labels."""
 
     @public
     def simulate(self, data: Data, seed: int = 0) -> Simulation:
-        """Run forward: draw partitions of `data`'s superpixels, and histograms with its totals."""
+        """Run forward: draw partitions of `data`'s superpixels, and counts and values for them."""
+        if self.label_terms:
+            raise ValueError("a model with label_terms cannot be run forward: leave them out")
         with isolated(seed), torch.no_grad():
             sites: Any = poutine.trace(poutine.uncondition(self)).get_trace(data).nodes
-        counts = [
+        tables = [
             {name: sites[prefix + name]["value"] for name in self.observed(data)}
             for prefix, _ in prefixed(data)
         ]
-        values = sites["_RETURN"]["value"].items()
-        return Simulation(data.with_counts(counts), {k: v for k, v in values if torch.is_tensor(v)})
+        latents = {k: v for k, v in sites["_RETURN"]["value"].items() if torch.is_tensor(v)}
+        for name, site in sites.items():  # hyperparameters, which the program does not return
+            if site["type"] == "sample" and site["value"].ndim == 0:
+                latents[name] = site["value"]
+        return Simulation(data.with_measurements(tables), latents)
 
     def observed(self, data: Data) -> Sequence[str]:
-        """The names of the histograms that this model observes in `data`."""
+        """The names of the counts and values that this model observes in `data`."""
         if not isinstance(data, Data):
             raise TypeError(
                 f"a model takes what dpyseg.preprocess returns, not {type(data).__name__}"
             )
-        available = list(data[0].counts)
-        for name in self.histograms or ():
+        available = list(data[0].measurements)
+        for name in (*(self.histograms or ()), *dict(self.likelihoods)):
             if name not in available:
                 raise ValueError(f"the data has no histogram {name!r}, only {available}")
         for name in RESERVED.intersection(self.histograms or available):
             raise ValueError(f"a histogram cannot be called {name!r}, which names a site or plate")
         return self.histograms or available
 
+    def likelihood(self, name: str, kind: str) -> Likelihood:
+        """The likelihood of the "counts" or "values" with this name."""
+        if (own := dict(self.likelihoods).get(name)) is None:
+            return (
+                self.appearance
+                if kind == "counts"
+                else Gaussian(data_share=self.appearance.data_share)
+            )
+        if own.describes not in (None, kind):
+            raise ValueError(f"{own!r} describes {own.describes}, and {name!r} holds {kind}")
+        return own
+
     def sample_appearance(
         self, prefix: str, plate: str, size: int, names: Sequence[str], scenes: Sequence[Scene]
-    ) -> dict[str, Tensor]:
-        """(size, V) word probabilities for each named histogram."""
-        appearance = {}
+    ) -> Parameters:
+        """The parameters of `size` classes, for each name of counts or values."""
+        priors = {name: self._priors(name, scenes) for name in names}
         with pyro.plate(prefix + plate, size, dim=-1):
-            for name in names:
-                own = [scene.counts[name] for scene in scenes]
-                totals = torch.stack(
-                    [likelihood_weight(x, self.detail) * x.sum(0) for x in own]
-                ).sum(0)
-                appearance[name] = pyro.sample(
-                    f"{prefix}{name}_appearance", self.appearance.prior(totals)
+            return {
+                name: (
+                    {role: pyro.sample(f"{prefix}{name}_{role}", p) for role, p in own.items()},
+                    {role: p.event_dim for role, p in own.items()},
                 )
-        return appearance
+                for name, own in priors.items()
+            }
+
+    def _priors(self, name: str, scenes: Sequence[Scene]) -> dict[str, Any]:
+        likelihood = self.likelihood(name, scenes[0].kind_of(name))
+        own = [Measurement.of(scene, name, self.detail) for scene in scenes]
+        if isinstance(likelihood, ConjugateLikelihood):
+            totals = torch.stack([m.weight * m.statistics(likelihood).sum(0) for m in own]).sum(0)
+            return {"appearance": likelihood.prior(totals)}
+        rows = torch.cat([m.table if m.visible is None else m.table[m.visible > 0] for m in own])
+        # A prior of one number gets an axis, so that its parameter broadcasts over the columns.
+        priors = {
+            role: p if p.shape() else p.expand([1]) for role, p in likelihood.priors(rows).items()
+        }
+        return {role: prior.to_event() for role, prior in priors.items()}
 
     def observe(
         self,
         prefix: str,
         scene: Scene,
-        appearance: dict[str, Tensor],
+        appearance: Parameters,
         labels: Tensor,
         categories: Tensor | None = None,
     ) -> None:
-        """Observe each histogram. Call this inside the plate of superpixels."""
-        for name, probabilities in appearance.items():
-            counts = scene.counts[name]
-            weight = likelihood_weight(counts, self.detail)
-            likelihood = WordCounts(probabilities, labels, counts.sum(-1), weight, categories)
-            pyro.sample(prefix + name, likelihood, obs=counts)
+        """Observe the counts and values. Call this inside the plate of superpixels."""
+        for name, parameters in appearance.items():
+            likelihood = self.likelihood(name, scene.kind_of(name))
+            measurement = Measurement.of(scene, name, self.detail)
+            density = ClassConditional(likelihood, *parameters, measurement, labels, categories)
+            pyro.sample(prefix + name, density, obs=measurement.table)
+
+    def observe_label_terms(self, prefix: str, scene: Scene, labels: Tensor, plate: Any) -> None:
+        """Call this after the plate of superpixels has been left."""
+        own = [t for t in self.label_terms if t.image is None or prefix in ("", f"image{t.image}/")]
+        observe_terms(own, prefix, scene, labels, self.truncation, plate)
+
+
+def named_parameters(appearance: Parameters) -> Values:
+    """By the names of their sites."""
+    return {f"{name}_{role}": x for name, (own, _) in appearance.items() for role, x in own.items()}

@@ -1,6 +1,6 @@
 """A unit-variance Gaussian process over superpixels, as a few smooth functions plus noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,14 +16,18 @@ class Basis:
     loadings: Tensor  #: A, (N, R)
     noise: Tensor  #: psi, (N,)
     uses_contours: bool = False  #: whether the prior has seen the image's contours
+    uses_values: bool = False  #: whether the prior has seen the scene's values
 
     @classmethod
-    def from_loadings(cls, loadings: Tensor, least_noise: float, uses_contours: bool) -> "Basis":
+    def from_loadings(
+        cls, loadings: Tensor, least_noise: float, uses_contours: bool, uses_values: bool = False
+    ) -> "Basis":
         """Fill each row's variance up to 1 with noise, shrinking rows that leave too little."""
         explained = loadings.square().sum(-1)
         noise = (1 - explained).clamp(min=least_noise)
         shrink = ((1 - least_noise) / explained.clamp(min=1 - least_noise)).sqrt()
-        return cls((loadings * shrink[:, None]).float().contiguous(), noise.float(), uses_contours)
+        shrunk = (loadings * shrink[:, None]).float().contiguous()
+        return cls(shrunk, noise.float(), uses_contours, uses_values)
 
     @property
     def rank(self) -> int:
@@ -62,4 +66,4 @@ class Basis:
     def to(self, device: torch.device) -> "Basis":
         if self.noise.device == device:
             return self
-        return Basis(self.loadings.to(device), self.noise.to(device), self.uses_contours)
+        return replace(self, loadings=self.loadings.to(device), noise=self.noise.to(device))

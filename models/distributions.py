@@ -1,6 +1,6 @@
 """The distributions that the models need and Pyro lacks.
 
-Those of labels and counts keep the very tensors that they were given. That is how
+Those of labels keep the very tensors that they were given. That is how
 `dpyseg.models.tracing.reading` can tell from a trace which site feeds which.
 """
 
@@ -17,7 +17,6 @@ from pyro.distributions import (
     constraints,
 )
 from pyro.distributions.util import broadcast_shape
-from pyro.ops.indexing import Vindex
 from torch import Size, Tensor
 from torch.nn import functional as F
 
@@ -191,47 +190,3 @@ class FirstUnderThreshold(Choice):
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.layers.new_zeros(broadcast_shape(value.shape, self.batch_shape))
-
-
-class WordCounts(LazyDistribution):
-    """The histogram of each superpixel: Mult(x_i | n_i, theta[class of i]) ** weight.
-
-    The class is the superpixel's label or, given (..., T, 1) categories, that label's category.
-    The weight tempers the density only: draws are made at the raw totals n_i.
-    """
-
-    support = constraints.independent(constraints.nonnegative_integer, 1)
-
-    def __init__(
-        self,
-        appearance: Tensor,
-        labels: Tensor,
-        totals: Tensor,
-        weight: float,
-        categories: Tensor | None = None,
-    ) -> None:
-        self.appearance, self.labels, self.categories = appearance, labels, categories
-        self.totals, self.weight = totals, weight
-        self.classes = labels if categories is None else _category_of(labels, categories)
-        batch = broadcast_shape((*appearance.shape[:-2], 1), self.classes.shape, totals.shape)
-        super().__init__(batch, appearance.shape[-1:])
-
-    def _per_superpixel(self, table: Tensor) -> Tensor:
-        return Vindex(table.unsqueeze(-3))[..., self.classes, :]
-
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        probs = self._per_superpixel(self.appearance)
-        return draw_counts(self.totals, probs, self._extended_shape(sample_shape))
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        log_probs = self._per_superpixel(self.appearance.clamp(min=1e-37).log())
-        words = torch.einsum("...v,...v->...", value.to(log_probs.dtype), log_probs)
-        return self.weight * (words + log_multinomial_coefficient(value).to(words.dtype))
-
-
-def _category_of(labels: Tensor, categories: Tensor) -> Tensor:
-    if categories.ndim == 2:
-        return categories[:, 0][labels]
-    if categories.shape[-2] == 1:  # one region, or values that Pyro is enumerating
-        return categories
-    return Vindex(categories.mT.unsqueeze(-2))[..., labels]

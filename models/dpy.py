@@ -1,18 +1,39 @@
-"""The dependent Pitman-Yor model of one image (thesis section 6)."""
+"""The models of one image: the dependent Pitman-Yor model (thesis section 6), and a baseline."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import pyro
 
-from dpyseg.models.base import Values, prefixed
+from dpyseg.models.base import Model, Values, named_parameters, prefixed
 from dpyseg.models.kernels import Kernel, SquaredExponential
-from dpyseg.models.layers import LayeredModel
+from dpyseg.models.label_terms import LabelTerm, Potts
+from dpyseg.models.layers import LayeredModel, UnlayeredModel
 from dpyseg.preprocessing.data import Data
 
 
 @dataclass(frozen=True, kw_only=True)
-class DPY(LayeredModel):
+class SingleImageModel(Model):
+    """A model in which each region has an appearance of its own, and images share none."""
+
+    def program(self, data: Data, names: Sequence[str]) -> Values:
+        values: Values = {}
+        for prefix, scene in prefixed(data):
+            appearance = self.sample_appearance(prefix, "regions", self.truncation, names, [scene])
+            regions, drawn = self.region_prior(prefix, scene)
+            superpixels = pyro.plate(prefix + "superpixels", len(scene), dim=-1)
+            with superpixels:
+                labels = pyro.sample(prefix + "labels", regions)
+                self.observe(prefix, scene, appearance, labels)
+            self.observe_label_terms(prefix, scene, labels, superpixels)
+            drawn |= named_parameters(appearance) | {"labels": labels, "superpixels": superpixels}
+            values |= {prefix + name: value for name, value in drawn.items()}
+        return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPY(LayeredModel, SingleImageModel):
     """Spatially coherent segments with power-law sizes. Several images are each on their own.
 
     For layers k = 1 ... K and superpixels i = 1 ... N::
@@ -33,21 +54,6 @@ class DPY(LayeredModel):
     >>> model = DPY(sticks=DirichletProcess(2.0), kernel=Matern(0.2), histograms=["colour"])
     """
 
-    def __call__(self, data: Data) -> Values:
-        names = self.observed(data)
-        values: Values = {}
-        for prefix, scene in prefixed(data):
-            appearance = self.sample_appearance(prefix, "regions", self.truncation, names, [scene])
-            regions, drawn = self.region_prior(prefix, scene)
-            superpixels = pyro.plate(prefix + "superpixels", len(scene), dim=-1)
-            with superpixels:
-                labels = pyro.sample(prefix + "labels", regions)
-                self.observe(prefix, scene, appearance, labels)
-            drawn |= {f"{name}_appearance": value for name, value in appearance.items()}
-            drawn |= {"labels": labels, "superpixels": superpixels}
-            values |= {prefix + name: value for name, value in drawn.items()}
-        return values
-
 
 @dataclass(frozen=True, kw_only=True)
 class ThesisDPY(DPY):
@@ -61,3 +67,17 @@ class ThesisDPY(DPY):
     truncation: int = 5
     explicit_layers: bool = True
     default_init: ClassVar[str] = "kmeans"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PottsMixture(UnlayeredModel, SingleImageModel):
+    """The classic baseline: a Pitman-Yor mixture with a Potts prior in place of the layers::
+
+        v_k       ~ Beta(1 - discount, concentration + k discount),   v_K = 1
+        p(labels) ~ prod_i weight[label_i] exp(-strength * the length of the cut borders)
+
+    The Potts factor is not normalised, so the ELBO understates this model's evidence.
+    """
+
+    detail: float | None = 2.0
+    label_terms: Sequence[LabelTerm] = (Potts(),)

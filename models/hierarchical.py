@@ -1,31 +1,18 @@
 """The models of many images, whose regions share categories (thesis sections 5 and 7)."""
 
-from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyro
 import torch
 from pyro import poutine
-from torch import Tensor
 
-from dpyseg.models.base import MAX_TRUNCATION, Model, Values, prefixed
-from dpyseg.models.distributions import Choice, StickBreaking
-from dpyseg.models.layers import LayeredModel
-from dpyseg.models.sticks import PitmanYor
+from dpyseg.models.base import MAX_TRUNCATION, Model, Values, named_parameters, prefixed
+from dpyseg.models.distributions import StickBreaking
+from dpyseg.models.layers import LayeredModel, UnlayeredModel
+from dpyseg.models.sticks import PitmanYor, sample_sticks
 from dpyseg.preprocessing.checks import check_count
-from dpyseg.preprocessing.data import Data, Scene
-
-
-def sample_sticks(
-    prefix: str, kind: str, prior: PitmanYor, size: int, device: torch.device
-) -> Tensor:
-    """The size - 1 random sticks of a truncated process. The last stick is 1."""
-    if size == 1:
-        return torch.empty(0, device=device)
-    with device:
-        proportions = prior.proportions(size - 1, kind)
-    with pyro.plate(f"{prefix}{kind}_breaks", size - 1, dim=-1):
-        return pyro.sample(f"{prefix}{kind}_sticks", proportions)
+from dpyseg.preprocessing.data import Data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,16 +40,11 @@ class HierarchicalModel(Model):
         super().__post_init__()
         check_count("category_truncation", self.category_truncation, MAX_TRUNCATION)
 
-    @abstractmethod
-    def region_prior(self, prefix: str, scene: Scene) -> tuple[Choice, Values]:
-        """Sample what shapes an image's regions; return the distribution of its labels."""
-
-    def __call__(self, data: Data) -> Values:
-        size, names, device = self.category_truncation, self.observed(data), data[0].device
+    def program(self, data: Data, names: Sequence[str]) -> Values:
+        size, device = self.category_truncation, data[0].device
         appearance = self.sample_appearance("", "all_categories", size, names, data.scenes)
         sticks = sample_sticks("", "category", self.category_sticks, size, device)
-        values: Values = {f"{name}_appearance": value for name, value in appearance.items()}
-        values["category_sticks"] = sticks
+        values = named_parameters(appearance) | {"category_sticks": sticks}
         for prefix, scene in prefixed(data):
             prior, drawn = self.region_prior(prefix, scene)
             regions = pyro.plate(prefix + "regions", self.truncation, dim=-2)
@@ -79,13 +61,14 @@ class HierarchicalModel(Model):
                     region = torch.arange(self.truncation, device=device)[:, None]
                     with regions, poutine.mask(mask=labels == region):  # type: ignore[call-overload]
                         self.observe(prefix, scene, appearance, labels, categories)
+            self.observe_label_terms(prefix, scene, labels, superpixels)
             drawn |= {"categories": categories, "labels": labels, "superpixels": superpixels}
             values |= {prefix + name: value for name, value in drawn.items()}
         return values
 
 
 @dataclass(frozen=True, kw_only=True)
-class HPY(HierarchicalModel):
+class HPY(UnlayeredModel, HierarchicalModel):
     """The hierarchical Pitman-Yor model, which ignores where superpixels lie (section 5).
 
     Each image has ``region_sticks`` (T-1,), and draws its labels independently::
@@ -93,10 +76,6 @@ class HPY(HierarchicalModel):
         v_jt     ~ Beta(1 - discount, concentration + t discount),   v_jT = 1
         label_ji ~ stick-breaking weights of v_j
     """
-
-    def region_prior(self, prefix: str, scene: Scene) -> tuple[Choice, Values]:
-        sticks = sample_sticks(prefix, "region", self.sticks, self.truncation, scene.device)
-        return StickBreaking(sticks), {"region_sticks": sticks}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Thresholded Gaussian-process layers: the spatial prior on regions (thesis 6.1)."""
+"""The priors on an image's regions: thresholded Gaussian-process layers (thesis 6.1), or none."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 
 import pyro
 import torch
-from pyro import poutine
 from pyro.distributions import Normal
 from pyro.poutine.messenger import Messenger
 
@@ -19,7 +18,10 @@ from dpyseg.models.distributions import (
     GaussianLayer,
     StickBreaking,
 )
-from dpyseg.models.kernels import ContourKernel, Kernel, NotPositiveDefinite
+from dpyseg.models.isolation import seeded
+from dpyseg.models.kernels import ContourKernel, Kernel, NotPositiveDefinite, graph_of, is_built_in
+from dpyseg.models.kernels.sites import SiteWatcher
+from dpyseg.models.sticks import sample_sticks
 from dpyseg.preprocessing.data import Scene
 from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.graph import Graph
@@ -27,22 +29,26 @@ from dpyseg.preprocessing.graph import Graph
 _BASES: WeakKeyDictionary[Graph, tuple[Kernel, Basis]] = WeakKeyDictionary()
 
 
-def basis_of(kernel: Kernel, graph: Graph) -> Basis:
-    """The kernel's basis on a graph. The latest is remembered, unless it has learned settings."""
+def basis_of(kernel: Kernel, scene: Scene) -> Basis:
+    """The kernel's basis on a scene. The latest is remembered, unless it met a Pyro site."""
+    graph = graph_of(scene)
     if graph in _BASES:
         known, basis = _BASES[graph]
         # A user's kernel may hold settings that are not among the fields which `==` compares.
-        if known is kernel or (type(kernel).__module__ == Kernel.__module__ and known == kernel):
+        if known is kernel or (is_built_in(kernel) and known == kernel):
             return basis
-    with exclusive(keep_no_grad=True), poutine.trace(param_only=True) as learned:
+    with exclusive(keep_no_grad=True), SiteWatcher() as sites:
         basis = kernel.basis(graph)
-    if not learned.trace.nodes:
+    if not sites.met:
         _BASES[graph] = kernel, basis
     return basis
 
 
 class _InitialValues(Messenger):
-    """Gives parameters their initial values, unseen by Pyro's store and by outer handlers."""
+    """Gives parameters their initial values. No site reaches Pyro's store or outer handlers."""
+
+    def _pyro_sample(self, message: Any) -> None:
+        message["stop"] = True
 
     def _pyro_param(self, message: Any) -> None:
         initial = message["args"][1]
@@ -62,7 +68,7 @@ class LayeredModel(Model):
     def __post_init__(self) -> None:
         super().__post_init__()
         try:
-            with exclusive(), _InitialValues():
+            with exclusive(), seeded(0), _InitialValues():
                 self.kernel.basis(Graph.grid(6, 6))
         except (NotPositiveDefinite, NotImplementedError):
             raise
@@ -74,7 +80,7 @@ class LayeredModel(Model):
         count = self.truncation - 1  # the last region takes all that is left, and needs no layer
         if count == 0:
             return StickBreaking(torch.empty(0, device=scene.device)), {}
-        basis = basis_of(self.kernel, scene.graph).to(scene.device)
+        basis = basis_of(self.kernel, scene).to(scene.device)
         with scene.device:
             prior = self.sticks.thresholds(count, "region")
         with pyro.plate(prefix + "depths", count, dim=-1):
@@ -91,3 +97,12 @@ class LayeredModel(Model):
                 "thresholds": thresholds,
                 "weights": weights,
             }
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnlayeredModel(Model):
+    """A model whose superpixels draw their regions from stick-breaking weights, each on its own."""
+
+    def region_prior(self, prefix: str, scene: Scene) -> tuple[Choice, Values]:
+        sticks = sample_sticks(prefix, "region", self.sticks, self.truncation, scene.device)
+        return StickBreaking(sticks), {"region_sticks": sticks}

@@ -2,11 +2,11 @@
 
 from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data, Scene
-from dpyseg.preprocessing.features import HSV, Colour, Embedding, Feature, Pattern, Texture
+from dpyseg.preprocessing.features import HSV, Colour, Embedding, Feature, Mean, Pattern, Texture
 from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.images.decoding import ImageError
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import read_image
 from dpyseg.preprocessing.pipeline import preprocess
 from dpyseg.preprocessing.pretrained import Pretrained
@@ -27,6 +27,7 @@ __all__ = [
     "Feature",
     "Graph",
     "ImageError",
+    "Mean",
     "NormalizedCuts",
     "Pattern",
     "Picture",

@@ -10,8 +10,8 @@ from torch import Tensor
 from dpyseg.preprocessing.checks import check_count, make_plain, plain
 from dpyseg.preprocessing.data import whole_counts
 from dpyseg.preprocessing.exclusion import exclusive, public
-from dpyseg.preprocessing.images.decoding import ImageError
 from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource
 from dpyseg.preprocessing.sift import DenseSIFT
 
@@ -86,8 +86,8 @@ class Corpus:
         """The documents that this stands for."""
         return self.total or len(self)
 
-    def named_counts(self) -> list[tuple[str, str, Tensor]]:
-        """As `Data.named_counts`. A corpus has one histogram, called "tokens"."""
+    def named_measurements(self) -> list[tuple[str, str, Tensor]]:
+        """As `Data.named_measurements`. A corpus has one histogram, called "tokens"."""
         return [("tokens", "'tokens'", self.counts)]
 
     def select(self, index: Tensor | slice) -> "Corpus":

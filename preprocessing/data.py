@@ -1,7 +1,8 @@
 """The data that models observe."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,33 +26,72 @@ def whole_counts(name: str, value: ArrayLike | Tensor) -> Tensor:
     return counts.clone() if counts.is_inference() else counts  # those cannot enter a gradient
 
 
+@exclusive(keep_no_grad=True)
+def finite_values(name: str, value: ArrayLike | Tensor) -> Tensor:
+    """As float32 columns, checked."""
+    values = (value if isinstance(value, Tensor) else torch.tensor(np.array(value))).float()
+    if not values.isfinite().all():
+        raise ValueError(f"{name} must be finite, but has NaN or infinite entries")
+    values = values[:, None] if values.ndim == 1 else values
+    return values.detach().clone() if values.is_inference() or values.requires_grad else values
+
+
 @dataclass(frozen=True, eq=False)
 class Scene:
-    """One image: its superpixel graph, and an (N, V) matrix of word counts per histogram."""
+    """One image: its superpixel graph, and the counts and real values measured in each superpixel.
+
+    Either `counts` or `values` may be left out.
+    """
 
     graph: Graph
-    counts: Mapping[str, Tensor]
+    #: For each histogram, (N, V): how often each word occurs in each superpixel.
+    counts: Mapping[str, Tensor] = field(default_factory=dict)
     size: tuple[int, int] | None = None  #: height and width of the input, if not the graph's
     rgb: np.ndarray | None = None  #: the pixels, at the graph's size
     #: At the input's size, False where there is no segment. The graph spans its bounds.
     mask: np.ndarray | None = None
+    #: By name, (N, D) real numbers, such as the mean of each spectral band.
+    values: Mapping[str, Tensor] = field(default_factory=dict)
+    #: (N,): False for superpixels whose counts and values are held out, and so not observed.
+    visible: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        if not self.counts:
-            raise ValueError("counts must hold at least one histogram")
-        checked = {name: self._checked(name, value) for name, value in self.counts.items()}
-        object.__setattr__(self, "counts", checked)
+        if not (self.counts or self.values):
+            raise ValueError("a scene needs at least one histogram in counts, or some values")
+        for name in self.counts.keys() & self.values.keys():
+            raise ValueError(f"{name!r} names both counts and values")
+        for kind, convert in (("counts", whole_counts), ("values", finite_values)):
+            given = getattr(self, kind).items()
+            checked = {name: self._rows(f"{kind}[{name!r}]", x, convert) for name, x in given}
+            object.__setattr__(self, kind, checked)
+        if self.visible is not None:
+            object.__setattr__(self, "visible", np.array(self.visible, bool))
+            if self.visible.shape != (len(self),):
+                raise ValueError(
+                    f"visible needs an entry for each of {len(self)} superpixels, "
+                    f"not shape {self.visible.shape}"
+                )
 
     def __len__(self) -> int:
         return len(self.graph)
 
     def __repr__(self) -> str:
-        words = ", ".join(f"{name}: {x.shape[1]} words" for name, x in self.counts.items())
-        return f"Scene({len(self)} superpixels, {words})"
+        parts = [f"{name}: {x.shape[1]} words" for name, x in self.counts.items()]
+        parts += [f"{name}: {x.shape[1]} values" for name, x in self.values.items()]
+        return f"Scene({len(self)} superpixels, {', '.join(parts)})"
+
+    @property
+    def measurements(self) -> dict[str, Tensor]:
+        """The counts and the values together."""
+        return {**self.counts, **self.values}
+
+    def kind_of(self, name: str) -> str:
+        """Whether a name is one of "counts" or of "values"."""
+        return "counts" if name in self.counts else "values"
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self.counts.values())).device
+        return next(iter(self.measurements.values())).device
 
     @property
     def input_size(self) -> tuple[int, ...]:
@@ -92,19 +132,19 @@ class Scene:
         np.copyto(whole[window], grid, where=self.mask[window])
         return whole
 
-    def _checked(self, name: str, value: ArrayLike | Tensor) -> Tensor:
-        counts = whole_counts(f"counts[{name!r}]", value)
-        if counts.ndim != 2 or len(counts) != len(self) or counts.shape[1] == 0:
+    def _rows(self, name: str, given: Any, convert: Callable[[str, Any], Tensor]) -> Tensor:
+        table = convert(name, given)
+        if table.ndim != 2 or len(table) != len(self) or table.shape[1] == 0:
             raise ValueError(
-                f"counts[{name!r}] needs a row for each of {len(self)} superpixels "
-                f"and a column per word, not shape {tuple(counts.shape)}"
+                f"{name} needs a row for each of {len(self)} superpixels "
+                f"and one or more columns, not shape {tuple(table.shape)}"
             )
-        return counts
+        return table
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """One or more scenes whose histograms count the same words."""
+    """One or more scenes that count the same words and measure the same values."""
 
     scenes: Sequence[Scene]
     #: How the words were counted. None for a user's own counts.
@@ -114,10 +154,12 @@ class Data:
         object.__setattr__(self, "scenes", tuple(self.scenes))
         if not self.scenes:
             raise ValueError("data needs at least one image")
-        words = [{name: x.shape[1] for name, x in scene.counts.items()} for scene in self]
-        for number, found in enumerate(words):
-            if found != words[0]:
-                raise ValueError(f"image {number} has the histograms {found}, not {words[0]}")
+        for kind in ("counts", "values"):
+            sizes = [{name: x.shape[1] for name, x in getattr(s, kind).items()} for s in self]
+            for number, found in enumerate(sizes):
+                if found != sizes[0]:
+                    title = "histograms" if kind == "counts" else kind
+                    raise ValueError(f"image {number} has the {title} {found}, not {sizes[0]}")
 
     def __len__(self) -> int:
         return len(self.scenes)
@@ -133,9 +175,9 @@ class Data:
         """The superpixels of all images."""
         return sum(map(len, self))
 
-    def named_counts(self) -> list[tuple[str, str, Tensor]]:
-        """For each histogram of each image: its name, how messages refer to it, and its counts."""
-        each = [(n, name, x) for n, scene in enumerate(self) for name, x in scene.counts.items()]
+    def named_measurements(self) -> list[tuple[str, str, Tensor]]:
+        """The counts and values of each image: a name, how messages refer to it, and the table."""
+        each = [(n, name, x) for n, s in enumerate(self) for name, x in s.measurements.items()]
         return [(name, f"{name!r} in image {n}", x) for n, name, x in each]
 
     def with_counts(self, counts: Sequence[Mapping[str, Tensor]]) -> "Data":
@@ -143,6 +185,16 @@ class Data:
         scenes = [replace(scene, counts=new) for scene, new in zip(self, counts, strict=True)]
         return replace(self, scenes=scenes)
 
+    def with_measurements(self, tables: Sequence[Mapping[str, Tensor]]) -> "Data":
+        """The same images with other counts and values, under names that they already have."""
+        scenes = []
+        for scene, own in zip(self, tables, strict=True):
+            counts = {name: x for name, x in own.items() if name in scene.counts}
+            values = {name: x for name, x in own.items() if name in scene.values}
+            scenes.append(replace(scene, counts=counts, values=values))
+        return replace(self, scenes=scenes)
+
     def to(self, device: str | torch.device) -> "Data":
-        """The same data with its counts on `device`. Models compute wherever the counts are."""
-        return self.with_counts([{k: x.to(device) for k, x in s.counts.items()} for s in self])
+        """The same data with its tables on `device`. Models compute wherever those are."""
+        moved = [{name: x.to(device) for name, x in s.measurements.items()} for s in self]
+        return self.with_measurements(moved)

@@ -1,7 +1,7 @@
-"""Features: per-pixel descriptors, quantised into words and counted in each superpixel."""
+"""Features: per-pixel descriptors, which each superpixel counts as words or averages."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -24,6 +24,8 @@ class Feature(ABC):
     words: int | tuple[int, ...] = 32
     #: Set this if `describe` gives each word's share, so that there is nothing to quantise.
     shares: ClassVar[bool] = False
+    #: Set this to have no words: each superpixel's mean descriptor goes into `Scene.values`.
+    averaged: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -32,6 +34,8 @@ class Feature(ABC):
 
     @property
     def sizes(self) -> tuple[int, ...]:
+        if self.averaged:
+            return ()
         return self.words if isinstance(self.words, tuple) and self.words else (self.words,)  # type: ignore[return-value]
 
     @property
@@ -95,3 +99,32 @@ class Embedding(Feature):
 
     def describe(self, picture: Picture) -> np.ndarray:
         return picture.maps(self.pretrained).embedding
+
+
+@dataclass(frozen=True)
+class Mean(Feature):
+    """Real values in place of words: each superpixel's mean of another feature's descriptors.
+
+    Examples
+    --------
+    >>> import dpyseg, skimage.data
+    >>> from dpyseg.preprocessing import Colour, Mean
+    >>> data = dpyseg.preprocess(skimage.data.coffee(), features=[Mean(Colour())])
+    >>> data[0].values["mean_colour"].shape[1]
+    3
+    """
+
+    words: tuple[int, ...] = field(default=(), init=False, repr=False)
+    feature: Feature = field()
+    averaged: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.feature, Feature):
+            raise TypeError(f"Mean takes a feature, as in Mean(Colour()), not {self.feature!r}")
+
+    @property
+    def name(self) -> str:
+        return f"mean_{self.feature.name}"
+
+    def describe(self, picture: Picture) -> np.ndarray:
+        return self.feature.describe(picture)

@@ -1,7 +1,7 @@
 """Superpixels as a graph: their sizes, their centres, and the borders between them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ class Graph:
     edges: np.ndarray  #: (E, 2) neighbours, the lower index first
     lengths: np.ndarray  #: (E,) border lengths in pixels
     contours: np.ndarray  #: (E,) mean contour strength on each border, from 0 to 1
+    #: For a kernel, the (N, D) `values` of the scene that the graph belongs to, by name.
+    values: Mapping[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.areas)

@@ -7,9 +7,9 @@ import numpy as np
 from dpyseg.preprocessing.data import Data, Scene
 from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.features import Feature
-from dpyseg.preprocessing.images.decoding import ImageError
 from dpyseg.preprocessing.images.enlarging import stretch
 from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 from dpyseg.preprocessing.pretrained import with_pretrained
 from dpyseg.preprocessing.superpixels.base import Superpixels
@@ -46,7 +46,8 @@ def preprocess(
     superpixels
         The method that makes the superpixels.
     features
-        One histogram is counted for each. The default is ``superpixels.features``.
+        Each gives a histogram or, like ``Mean(Colour())``, real values. The default is
+        ``superpixels.features``.
     pretrained
         True lets DINOv2-small guide the contour network, and adds its words. The name or folder of
         another vision transformer adds that one's words.
@@ -89,5 +90,6 @@ def _scene(vocabulary: Vocabulary, picture: Picture, grids: Descriptors | None) 
             graph = graph.within(stretch(picture.inside, graph.index.shape))
         except ValueError as error:
             raise ImageError(f"{picture.name}: its mask is in too many pieces: {error}") from error
-    counts = vocabulary.count(graph, grids or describe(vocabulary.features, picture))
-    return Scene(graph, counts, picture.size, picture.rgb, picture.mask)
+    grids = grids or describe(vocabulary.features, picture)
+    counts, values = vocabulary.count(graph, grids), vocabulary.average(graph, grids)
+    return Scene(graph, counts, picture.size, picture.rgb, picture.mask, values)

@@ -1,4 +1,4 @@
-"""The words of each feature, and the counting of them."""
+"""The words of each feature, the counting of them, and the means of features that have none."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,16 +51,17 @@ def sample_descriptors(
     """One image's share of the (M, D) descriptors from which `images` images learn their words."""
     per_word = min(SAMPLES_PER_WORD[0], -(-SAMPLES_PER_WORD[1] // images))
     flat = {name: grid.reshape(-1, grid.shape[2]) for name, grid in grids.items()}
-    return {f.name: rng.choice(flat[f.name], per_word * max(f.sizes)) for f in features}
+    sizes = {f.name: per_word * max(f.sizes, default=0) for f in features}
+    return {name: rng.choice(flat[name], size) for name, size in sizes.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """All that it takes to count the same words in another image."""
+    """All that it takes to count the same words, and measure the same values, in another image."""
 
     superpixels: Superpixels
     features: tuple[Feature, ...]
-    #: For each histogram, the (V, D) descriptors that its columns stand for.
+    #: For each feature, the (V, D) descriptors that its words stand for. V is 0 if it is averaged.
     centres: Mapping[str, np.ndarray] = field(repr=False)
 
     @classmethod
@@ -76,6 +77,9 @@ class Vocabulary:
         steps = 10 if len(samples) == 1 else 25
         centres = {}
         for feature in features:
+            if feature.averaged:
+                centres[feature.name] = samples[0][feature.name][:0]
+                continue
             if feature.shares:
                 centres[feature.name] = np.eye(sum(feature.sizes), dtype=np.float32)
                 continue
@@ -91,7 +95,7 @@ class Vocabulary:
     def count(self, graph: Graph, grids: Descriptors) -> dict[str, torch.Tensor]:
         """(N, V) counts for each histogram."""
         counts = {}
-        for feature in self.features:
+        for feature in (each for each in self.features if not each.averaged):
             if feature.shares:
                 counts[feature.name] = torch.from_numpy(_add_shares(grids[feature.name], graph))
                 continue
@@ -99,6 +103,22 @@ class Vocabulary:
             columns = [_count_words(grids[feature.name], centres, graph) for centres in levels]
             counts[feature.name] = torch.from_numpy(np.hstack(columns))
         return counts
+
+    def average(self, graph: Graph, grids: Descriptors) -> dict[str, torch.Tensor]:
+        """(N, D) values for each averaged feature."""
+        values = {}
+        for name in (feature.name for feature in self.features if feature.averaged):
+            if (found := grids[name].shape[2]) != (expected := self.centres[name].shape[1]):
+                raise ValueError(f"{name!r} gave {found} values for each pixel, not {expected}")
+            sums = _sums(grids[name].astype(np.float64), graph)
+            values[name] = torch.from_numpy(sums / graph.areas[:, None])
+        return values
+
+    def columns(self, kind: str) -> dict[str, int]:
+        """The width of each table of a scene's "counts", or of its "values"."""
+        averaged = kind == "values"
+        names = [feature.name for feature in self.features if feature.averaged == averaged]
+        return {name: self.centres[name].shape[1 if averaged else 0] for name in names}
 
 
 def _count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndarray:
@@ -109,8 +129,13 @@ def _count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndar
 
 
 def _add_shares(grid: np.ndarray, graph: Graph) -> np.ndarray:
+    # Rounding the running sum keeps each superpixel's total at its area.
+    return np.diff(np.rint(_sums(grid, graph).cumsum(1)), prepend=0)
+
+
+def _sums(grid: np.ndarray, graph: Graph) -> np.ndarray:
+    """(N, D): the descriptors of each superpixel's pixels, added up."""
     cells = stretch(np.arange(grid[..., 0].size).reshape(grid.shape[:2]), graph.index.shape)
     pixels = np.ones(cells.size, np.float32), (graph.index.ravel() + 1, cells.ravel())
     overlaps = sparse.csr_array(pixels, shape=(len(graph) + 1, grid[..., 0].size))[1:]
-    # Rounding the running sum keeps each superpixel's total at its area.
-    return np.diff(np.rint((overlaps @ grid.reshape(-1, grid.shape[2])).cumsum(1)), prepend=0)
+    return overlaps @ grid.reshape(-1, grid.shape[2])

@@ -1,13 +1,16 @@
 """The exact posterior of a tiny model, written from the thesis with SciPy alone."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
+from planted import StudentT, painted
 from scipy import stats
 from scipy.special import betaln, gammaln, logsumexp
 
-from dpyseg.models import DPY, HPY
+from dpyseg.models import DPY, HPY, Gaussian, KnownLabels, Poisson, Potts
 from dpyseg.models.base import prefixed
+from dpyseg.models.kernels import graph_of
 
 
 def log_beta(concentration):
@@ -33,6 +36,71 @@ def log_choices(sticks, size, choices):
     return (
         betaln(*stick_posterior(sticks, size, choices)) - betaln(*stick_prior(sticks, size))
     ).sum()
+
+
+def log_marginal(likelihood, x, inside):
+    """ln p(the rows of x that are `inside` one class), each predicted from those before it."""
+    rows, total = x[inside], 0.0
+    if isinstance(likelihood, Gaussian):
+        size = x.shape[1]
+        if likelihood.covariance == "diagonal" and size > 1:
+            return sum(log_marginal(likelihood, column[:, None], inside) for column in x.T)
+        mean, count, freedom = x.mean(0), likelihood.spread, likelihood.concentration + size - 1
+        scatter = np.diag(freedom * likelihood.spread * x.var(0))
+        for row in rows:
+            shape = scatter * (count + 1) / count / (freedom - size + 1)
+            total += stats.multivariate_t(mean, shape, freedom - size + 1).logpdf(row)
+            scatter = scatter + count / (count + 1) * np.outer(row - mean, row - mean)
+            mean, count, freedom = (count * mean + row) / (count + 1), count + 1, freedom + 1
+        return total
+    if isinstance(likelihood, StudentT):
+        normal = stats.norm.ppf((np.arange(400) + 0.5) / 400)
+        locs, scales = x.mean(0) + x.std(0, ddof=1) * normal[:, None], np.exp(normal[2::5] / 2 - 1)
+        table = stats.t.logpdf(rows[:, None, None], 4, locs, scales[:, None, None]).sum(0)
+        return logsumexp(logsumexp(table, 1, b=1 / len(locs)).sum(1), b=1 / len(scales))
+    share = likelihood.adaptation
+    rho = likelihood.concentration * (1 - share + share * x.sum(0) / x.sum(0).mean())
+    rate = rho.sum() * len(x) / x.sum()
+    for row in rows:
+        if isinstance(likelihood, Poisson):
+            total += stats.nbinom.logpmf(row, rho, rate / (rate + 1)).sum()
+        else:
+            total += stats.dirichlet_multinomial.logpmf(row, rho, row.sum())
+        rho, rate = rho + row, rate + 1
+    return total
+
+
+def log_joints(model, data):
+    """ln p(labels, data) for every labelling of one row of superpixels, with `detail=None`."""
+    scene, plain = data[0], painted(np.zeros((1, len(data[0])), int))
+    priors = []
+    for fixed in _with_fixed_settings(model):
+        basis = [fixed.kernel.basis(graph_of(scene))] if isinstance(fixed, DPY) else None
+        exact = Posterior(DPY(truncation=1), plain)
+        exact.model, exact.bases = fixed, basis
+        labellings = list(itertools.product(range(model.truncation), repeat=len(scene)))
+        priors.append([exact._log_labels(0, np.array(labels)) for labels in labellings])
+    x = scene.measurements["colour"].double().numpy()
+    likelihood, joints = model.likelihood("colour", scene.kind_of("colour")), {}
+    for labels, prior in zip(labellings, logsumexp(priors, 0, b=1 / len(priors)), strict=True):
+        own = np.array(labels)
+        joints[labels] = prior + sum(log_marginal(likelihood, x, own == k) for k in set(labels))
+        for term in model.label_terms:
+            if isinstance(term, Potts):
+                joints[labels] -= term.strength * (np.diff(own) != 0).sum()
+            elif isinstance(term, KnownLabels):
+                joints[labels] -= 1e4 * sum(own[i] != label for i, label in term.labels)
+    return joints
+
+
+def _with_fixed_settings(model):
+    """The model at evenly spaced quantiles of its hyperprior, which must be uniform."""
+    for part, setting in (("sticks", "discount"), ("kernel", "length_scale")):
+        if hasattr(prior := getattr(getattr(model, part, None), setting, None), "low"):
+            values = np.linspace(prior.low.item(), prior.high.item(), 17)[1::2].tolist()
+            parts = [replace(getattr(model, part), **{setting: value}) for value in values]
+            return [replace(model, **{part: each}) for each in parts]
+    return [model]
 
 
 class Posterior:

@@ -1,7 +1,9 @@
 """Data whose truth is known."""
 
 import numpy as np
+from pyro import distributions as dist
 
+from dpyseg.models import Likelihood
 from dpyseg.preprocessing import Data, Graph, Scene
 
 
@@ -21,6 +23,37 @@ def painted(*label_images, words=8, total=10, purity=0.7, seed=0):
         probs = purity * np.eye(words)[labels.ravel()] + (1 - purity) / words
         scenes.append(Scene(Graph.grid(*labels.shape), {"colour": rng.multinomial(total, probs)}))
     return Data(scenes)
+
+
+def measured(*label_images, noise=0.3, tails=None, seed=0):
+    """Two correlated columns of values around each class's mean. `tails` makes them Student-t."""
+    rng = np.random.default_rng(seed)
+    scenes = []
+    for labels in label_images:
+        shape = (labels.size, 2)
+        scatter = rng.standard_t(tails, shape) if tails else rng.normal(size=shape)
+        means = 3 * np.stack([labels.ravel(), labels.ravel() % 2], 1)
+        values = {"colour": 10 + means + noise * scatter @ [[1, 0.5], [0, 1]]}
+        scenes.append(Scene(Graph.grid(*labels.shape), values=values))
+    return Data(scenes)
+
+
+def counted(*label_images, seed=0):
+    """Classes that differ in how many counts they have, and not in the shares of their words."""
+    rng = np.random.default_rng(seed)
+    tables = [rng.poisson(3 * 6.0 ** labels.reshape(-1, 1) * [1, 2]) for labels in label_images]
+    pairs = zip(label_images, tables, strict=True)
+    return Data([Scene(Graph.grid(*labels.shape), {"colour": x}) for labels, x in pairs])
+
+
+class StudentT(Likelihood):
+    """A user's own likelihood, which is not conjugate."""
+
+    def priors(self, x):
+        return {"loc": dist.Normal(x.mean(0), x.std(0)), "scale": dist.LogNormal(-1.0, 0.5)}
+
+    def density(self, loc, scale):
+        return dist.StudentT(4.0, loc, scale)
 
 
 def halves(rows, columns):

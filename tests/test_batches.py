@@ -212,7 +212,7 @@ def in_a_long_array(number):
 def test_the_cache_notices_a_setting_of_a_users_feature_wherever_it_is_kept(make):
     def words(number, out):
         result = dpyseg.discover("in/a.png", out=out, **QUICK | {"features": [make(number)]})
-        return result.collection.shared.words
+        return result.collection.shared.appearance
 
     assert fingerprint(make(0)) == fingerprint(make(0))  # so a killed run still resumes
     first, second = words(0, "out"), words(2, "out")

@@ -16,6 +16,7 @@ from dpyseg.inference.search import race
 from dpyseg.inference.search.category_moves import RegionMixture
 from dpyseg.inference.search.starts import Labelling
 from dpyseg.models import HPY, Appearance, Learned, MultiImageDPY, PitmanYor
+from dpyseg.models.likelihoods.base import Blocks
 from dpyseg.preprocessing import Data
 
 MODEL = HPY(
@@ -32,8 +33,8 @@ def fit():
 def parts(fit):
     structure = check_shareable(MODEL, DATA)
     totals = sum(scene.counts["colour"].sum(0) for scene in DATA)
-    shared = SharedFactors.of(structure, lambda site: fit.params[f"{site.name}.concentration"])
-    return shared_prior(MODEL, structure, totals), shared
+    shared = SharedFactors.of(structure, fit.params)
+    return shared_prior(structure, totals), shared
 
 
 def test_the_mixture_has_the_terms_of_the_full_elbo_that_categories_touch(fit):
@@ -72,7 +73,7 @@ def test_a_minibatch_of_every_image_reaches_the_batch_optimum(fit):
             for j in schedule.batch(number)[1]
         ]
         state = state.advanced(batch, MODEL.truncation, schedule)
-    torch.testing.assert_close(state.shared.words, optimum.words, atol=1.0, rtol=0.01)
+    torch.testing.assert_close(state.shared.appearance, optimum.appearance, atol=1.0, rtol=0.01)
     assert state.history[-1] == pytest.approx(fit.elbo, abs=1.5)
     assert state.history[-1] > state.history[0] + 5
     assert not list(pyro.get_param_store())
@@ -95,9 +96,10 @@ def test_moves_find_the_number_of_categories_from_too_few_or_too_many(start):
     regions = torch.from_numpy(rng.multinomial(60, 0.7 * np.eye(10)[truth] + 0.03)).float()
     sticks = torch.tensor([[1.0, 1.0]] * 11).double()
     # Under this prior a category with no counts attracts nothing, so only a move can open one.
-    mixture = RegionMixture(
-        SharedFactors(torch.full((12, 10), 0.02).double(), sticks, (10,)), regions, empty=0, scale=1
+    prior = SharedFactors(
+        torch.full((12, 10), 0.02).double(), sticks, Blocks((Appearance(),), (10,))
     )
+    mixture = RegionMixture(prior, regions, empty=0, scale=1)
     wrong = truth % start if start < 5 else truth + 5 * (np.arange(200) % 2)
     before = mixture.settle(torch.eye(12)[wrong], 1)
     assert len(before.probs.argmax(1).unique()) != 5

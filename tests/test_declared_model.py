@@ -40,6 +40,13 @@ def fall_back(model, reason, loss="TraceEnum_ELBO", **options):
     return fit
 
 
+def stay_fast(model, **routes):
+    fit = dpyseg.fit(model, DATA)
+    assert fit.converged and fit.terms
+    assert fit.routes.items() >= routes.items()
+    return fit
+
+
 class Replace(Messenger):
     def __init__(self, name, prior):
         super().__init__()
@@ -69,9 +76,7 @@ def test_a_wrapper_that_changes_nothing_keeps_the_fast_path():
 def test_conditioned_appearance_decides_which_label_is_which():
     probs = torch.full((3, 4), 0.075)
     probs[[2, 0, 1], [0, 1, 3]] = 0.775
-    fit = fall_back(
-        poutine.condition(MODEL, {"colour_appearance": probs}), "'colour_appearance' is conditioned"
-    )
+    fit = stay_fast(poutine.condition(MODEL, {"colour_appearance": probs}))
     assert (fit.labels[0] == np.array([2, 0])[TRUTH]).all()
     assert "colour_appearance" not in fit.sample(1)
 
@@ -85,7 +90,7 @@ def test_a_conditioned_threshold_can_shut_a_layer():
 
 def test_conditioned_labels_are_kept_and_shape_the_appearance():
     labels = torch.tensor(1 - TRUTH.ravel())
-    fit = fall_back(poutine.condition(MODEL, {"labels": labels}), "'labels' is conditioned")
+    fit = stay_fast(poutine.condition(MODEL, {"labels": labels}))
     assert (fit.assignments[0] == labels.numpy()).all()
     assert fit.params["colour_appearance.concentration"][:2].argmax(1).tolist() == [1, 0]
 
@@ -102,8 +107,8 @@ def test_a_constant_factor_shifts_the_elbo():
         DPY(**SETTINGS)(data)  # a model may be declared while it runs
         pyro.factor("toll", torch.tensor(-100.0))
 
-    assert fall_back(model, "'toll'").elbo == pytest.approx(
-        dpyseg.fit(MODEL, DATA).elbo - 100, abs=3
+    assert stay_fast(model, toll="fixed term").elbo == pytest.approx(
+        dpyseg.fit(MODEL, DATA).elbo - 100
     )
 
 
@@ -121,17 +126,28 @@ def test_a_factor_on_the_labels_moves_them():
         with values["superpixels"]:
             pyro.factor("scribble", 100.0 * (values["labels"] == 2) * (torch.arange(24) < 6))
 
-    assert (fall_back(model, "'scribble'", steps=50).labels[0][0] == 2).all()
+    labels = stay_fast(model, scribble="fixed term").labels[0]
+    assert (labels[0] == 2).all()
+    assert adjusted_rand(labels[2:], TRUTH[2:]) == 1
 
 
-def test_a_factor_that_couples_the_labels_is_not_enumerated():
+def test_a_factor_on_pairs_of_labels_costs_what_it_says():
     def model(data):
         labels = MODEL(data)["labels"]
-        pyro.factor("potts", -10.0 * (labels[1:] != labels[:-1]).sum())
+        pyro.factor("potts", -2.0 * (labels[1:] != labels[:-1]).sum())
 
-    fit = fall_back(model, "'potts'", loss="Trace_ELBO", steps=2)
     # Read row by row, the two halves change label seven times.
-    assert fit.elbo == pytest.approx(dpyseg.fit(MODEL, DATA).elbo - 70, abs=6)
+    fit = stay_fast(model, potts="fixed term")
+    assert fit.elbo == pytest.approx(dpyseg.fit(MODEL, DATA).elbo - 14, abs=1.5)
+
+
+def test_any_other_factor_that_couples_the_labels_is_not_enumerated():
+    def model(data):
+        labels = MODEL(data)["labels"]
+        pyro.factor("cuts", -(labels[1:] != labels[:-1]).sum().square() / 7)
+
+    fit = fall_back(model, "'cuts'", loss="Trace_ELBO", steps=2)
+    assert fit.elbo == pytest.approx(dpyseg.fit(MODEL, DATA).elbo - 7, abs=4)
 
 
 def test_a_replaced_threshold_prior_is_honoured_on_the_fast_path():
@@ -168,7 +184,7 @@ def test_a_hyperprior_gets_a_factor_of_its_own():
         centre = pyro.sample("centre", dist.LogNormal(0.0, 0.1))
         return Replace("thresholds", dist.Normal(centre.expand(2), 0.1))(MODEL)(data)
 
-    draws = fall_back(model, "'centre'").sample(100)
+    draws = stay_fast(model, centre="Newton").sample(100)
     assert draws["centre"].mean().item() == pytest.approx(
         draws["thresholds"].mean().item(), abs=0.2
     )
@@ -246,8 +262,10 @@ def test_a_model_written_from_scratch_is_fitted_and_compared():
     assert table["mixture"].guide == "AutoNormal"
 
 
-def test_the_dpy_takes_an_autoguide():
-    fit = fall_back(MODEL, "guide is not one of dpyseg's", guide=AutoNormal, steps=300)
+@pytest.mark.parametrize("make", [lambda: AutoNormal, lambda: AutoNormal(MODEL)])
+def test_the_dpy_takes_an_autoguide_or_its_class(make):
+    fit = fall_back(MODEL, "guide is not one of dpyseg's", guide=make(), steps=300)
+    assert fit.refit(1).elbo == pytest.approx(fit.elbo, abs=30)
     assert adjusted_rand(fit.labels[0], TRUTH) == 1
 
 
@@ -266,6 +284,6 @@ def test_an_added_factor_may_be_in_double_precision(photo_data):
         with values["superpixels"]:
             pyro.factor("shy", -50.0 * (values["labels"] == 0).double())
 
-    with pytest.warns(dpyseg.FitWarning):
-        fit = dpyseg.fit(shy_of_the_first_region, photo_data, steps=10)
-    assert 0 not in fit.assignments[0]
+    for optim in (None, pyro.optim.Adam({})):
+        fit = dpyseg.fit(shy_of_the_first_region, photo_data, steps=10, optim=optim)
+        assert 0 not in fit.assignments[0]

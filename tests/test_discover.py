@@ -41,7 +41,10 @@ def flat(images):
 
 def assert_same(result, expected):
     torch.testing.assert_close(
-        result.collection.shared.words, expected.collection.shared.words, rtol=1e-5, atol=1e-5
+        result.collection.shared.appearance,
+        expected.collection.shared.appearance,
+        rtol=1e-5,
+        atol=1e-5,
     )
     assert result.history == pytest.approx(expected.history, rel=1e-6)
     assert all((result.labels(n) == expected.labels(n)).all() for n in range(10))

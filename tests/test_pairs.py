@@ -1,21 +1,37 @@
-"""Every model with every guide that suits it."""
+"""Every model with every guide that suits it, and every part that a model can be given."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyro
 import pytest
 import torch
-from brute_force import Posterior
-from planted import halves, painted
+from brute_force import Posterior, log_joints
+from planted import StudentT, counted, halves, measured, painted
 from pyro import poutine
-from pyro.infer import SVI, Predictive, TraceEnum_ELBO
+from pyro.distributions import Uniform
+from pyro.infer import SVI, Predictive, Trace_ELBO, TraceEnum_ELBO
 from pyro.optim import ClippedAdam
+from scipy.special import logsumexp
 
 import dpyseg
 from dpyseg.guides import DPYGuide, HPYGuide, ThesisGuide
 from dpyseg.inference import FastELBO
-from dpyseg.models import DPY, HPY, Appearance, MultiImageDPY, SquaredExponential
+from dpyseg.models import (
+    DPY,
+    HPY,
+    Appearance,
+    Gaussian,
+    KnownLabels,
+    Matern,
+    MultiImageDPY,
+    PitmanYor,
+    Poisson,
+    Potts,
+    PottsMixture,
+    SquaredExponential,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
 
@@ -28,6 +44,38 @@ PAIRS = {
     "multi": (MultiImageDPY(kernel=KERNEL, category_truncation=3, **SETTINGS), DPYGuide),
     "multi-thesis": (MultiImageDPY(kernel=KERNEL, category_truncation=3, **SETTINGS), ThesisGuide),
 }
+LINE = replace(KERNEL, rank=1, least_noise=0.4)  # the brute force needs layers of rank 1
+#: The settings that bring each part into a model, and data that suits it.
+PARTS = {
+    "gaussian": ({}, measured),
+    "gaussian-full": ({"likelihoods": {"colour": Gaussian("full")}}, measured),
+    "poisson": ({"likelihoods": {"colour": Poisson(1.0)}}, counted),
+    "student-t": ({"likelihoods": {"colour": StudentT()}}, partial(measured, tails=4)),
+    "stick-hyperprior": ({"sticks": PitmanYor(Uniform(0.05, 0.7))}, painted),
+    "kernel-hyperprior": ({"kernel": replace(LINE, length_scale=Uniform(0.3, 0.9))}, painted),
+    "kernel-sum": ({"kernel": replace(LINE + 0.5 * Matern(), rank=1)}, painted),
+    "kernel-on-values": ({"kernel": replace(LINE * Matern(5.0, on="colour"), rank=1)}, measured),
+    "known-labels": ({"label_terms": [KnownLabels({0: 1})]}, painted),
+    "potts": ({"label_terms": [Potts(0.7)]}, painted),
+}
+FAMILIES = PAIRS | {"mixture": (PottsMixture(label_terms=(), **SETTINGS), HPYGuide)}
+
+
+def with_part(family, part, **changes):
+    """A model, its guide, and the maker of its data."""
+    (model, guide), (settings, maker) = FAMILIES[family], PARTS[part]
+    return replace(model, detail=None, **settings | changes), guide, maker
+
+
+def suited(*families):
+    """Kernels need layers, and the thesis's guide has no fast bound for a Potts term."""
+    return [
+        (family, part)
+        for family in families
+        for part in PARTS
+        if (hasattr(FAMILIES[family][0], "kernel") or "kernel" not in part)
+        and not ("thesis" in family and part == "potts")
+    ]
 
 
 @pytest.fixture(params=PAIRS.values(), ids=PAIRS)
@@ -138,6 +186,82 @@ def test_elbo_plus_kl_to_the_brute_force_posterior_is_the_log_evidence(case):
     assert error < 0.04
     assert kl > 0.1
     assert kl - loss == pytest.approx(exact.log_evidence, abs=4 * error)
+
+
+def log_weights(fit, count):
+    """Draws of the stock ELBO, which are vectorised unless there are hyperparameters."""
+    alone = "Newton" in fit.routes.values()
+    stock = TraceEnum_ELBO(1 if alone else 40, max_plate_nesting=2, vectorize_particles=not alone)
+    return [-stock.loss(fit.model, fit.guide, fit.data) for _ in range(count * (4 if alone else 1))]
+
+
+@pytest.mark.parametrize(("family", "part"), suited("dpy", "hpy") + suited("multi-thesis")[:4])
+def test_with_each_part_the_fast_elbo_equals_the_stock_elbo(family, part):
+    model, guide, maker = with_part(family, part, truncation=2 if part == "potts" else 3)
+    fit = dpyseg.fit(model, maker(halves(2, 4)), guide=guide, steps=9)
+    fast = FastELBO(structure=fit.guide.structure(fit.data))
+    quick = mean_and_error([-fast.loss(fit.model, fit.guide, fit.data) for _ in range(60)])
+    if part == "potts":  # it ties the labels together, so Pyro draws them
+        stock = Trace_ELBO(4000, max_plate_nesting=2, vectorize_particles=True)
+        slow = mean_and_error([-stock.loss(fit.model, fit.guide, fit.data) for _ in range(8)])
+    else:
+        slow = mean_and_error(log_weights(fit, 25))
+    assert (error := np.hypot(quick[1], slow[1])) < 0.45
+    assert quick[0] == pytest.approx(slow[0], abs=4 * error + 1e-3)
+    assert fit.terms and "stock optimiser" not in fit.routes.values()
+
+
+@pytest.mark.parametrize(("family", "part"), suited("mixture") + suited("dpy")[4:])
+def test_with_each_part_the_elbo_lies_just_below_the_brute_force_evidence(family, part):
+    """Given all labels, a conjugate mixture's guide holds the exact posterior."""
+    line = {"kernel": LINE} if family == "dpy" and "kernel" not in part else {}
+    model, _, maker = with_part(family, part, truncation=2, **line)
+    data = maker(halves(1, 3))
+    joints = log_joints(model, data)
+    slack = 0.3 if family == "dpy" or part == "stick-hyperprior" else 2e-3
+    slack = 0.7 if part == "student-t" else slack  # its six parameters are far from Gaussian here
+
+    def elbo(*terms):
+        fit = dpyseg.fit(
+            replace(model, label_terms=model.label_terms + terms), data, tolerance=1e-4
+        )
+        fast = FastELBO(structure=fit.guide.structure(data))
+        mean, error = mean_and_error([-fast.loss(fit.model, fit.guide, data) for _ in range(40)])
+        assert error < 0.1
+        return mean, 3 * error + 1e-3
+
+    for labels in [(1, 1, 0), (1, 1, 1)]:
+        given, error = elbo(KnownLabels(labels))
+        assert joints[labels] - slack - error < given < joints[labels] + error
+    free, error = elbo()
+    assert max(joints.values()) - 1 < free < logsumexp([*joints.values()]) + error
+
+
+@pytest.mark.parametrize(("family", "part"), suited(*FAMILIES))
+def test_with_each_part_a_fit_recovers_the_planted_classes(family, part):
+    model, guide, maker = with_part(family, part)
+    truth = (
+        [halves(6, 8)]
+        if family in ("dpy", "dpy-thesis", "mixture")
+        else [halves(6, 8), halves(4, 6)]
+    )
+    fit = dpyseg.fit(model, maker(*truth), guide=guide)
+    found = np.concatenate([probs.argmax(1) for probs in fit.class_probs()])
+    planted = np.concatenate([labels.ravel() for labels in truth])
+    assert len(set(found)) == 2
+    assert ((found == found[0]) == (planted == 0)).mean() > 0.97
+    assert fit.converged and fit.terms
+    assert part != "known-labels" or fit.assignments[0][0] == 1
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_with_each_part_a_fresh_guide_trains_with_a_stock_elbo_and_adam(part):
+    model, guide, maker = with_part("dpy", part)
+    stock = Trace_ELBO if part == "potts" else TraceEnum_ELBO
+    svi = SVI(model, guide(model), pyro.optim.Adam({"lr": 0.1}), stock(max_plate_nesting=2))
+    data = maker(halves(4, 6))
+    losses = [svi.step(data) for _ in range(70)]
+    assert np.mean(losses[-15:]) < np.mean(losses[:5]) - 5
 
 
 def test_with_one_layer_the_elbo_is_the_log_evidence():

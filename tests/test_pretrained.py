@@ -15,11 +15,8 @@ from dpyseg.analysis.metrics import adjusted_rand
 from dpyseg.api.cli.main import main
 from dpyseg.preprocessing import Picture, Pretrained
 from dpyseg.preprocessing.contours import model_files
-from dpyseg.preprocessing.contours.transformer import (
-    PretrainedUnavailable,
-    patch_features,
-    weights_digest,
-)
+from dpyseg.preprocessing.contours.model_files import weights_digest
+from dpyseg.preprocessing.contours.transformer import PretrainedUnavailable, patch_features
 from dpyseg.preprocessing.images import picture
 
 

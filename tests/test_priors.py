@@ -29,7 +29,7 @@ from dpyseg.models import (
     PitmanYor,
     SquaredExponential,
 )
-from dpyseg.models.distributions import WordCounts
+from dpyseg.models.likelihoods.observing import ClassConditional, Measurement
 from dpyseg.models.probit import log_probit
 from dpyseg.preprocessing import Data, Graph, Scene
 
@@ -143,7 +143,9 @@ def test_without_any_contours_the_kernel_has_the_shorter_reach_of_its_least_deca
 def test_word_counts_are_a_tempered_multinomial_drawn_at_the_raw_totals():
     appearance, labels = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.1, 0.8]]), torch.tensor([1, 0])
     counts = torch.tensor([[1.0, 0, 5], [20, 7, 3]])
-    words = WordCounts(appearance, labels, counts.sum(1), weight=0.25)
+    measurement = Measurement(counts, torch.ones(2), weight=0.25)
+    parameters = {"appearance": appearance}, {"appearance": 1}
+    words = ClassConditional(Appearance(), *parameters, measurement, labels)
     expected = Multinomial(30, appearance[labels]).log_prob(counts)
     torch.testing.assert_close(words.log_prob(counts), expected / 4)
     draws = words.sample((5000,))

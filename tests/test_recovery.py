@@ -95,7 +95,7 @@ def test_a_learned_length_scale_explains_the_data_as_well_as_the_true_one(true, 
     settings = SETTINGS | {"truncation": 3}
     data = (
         DPY(kernel=SquaredExponential(true), **settings)
-        .simulate(blank((20, 20), (20, 20), words=16), 1)
+        .simulate(blank(*[(20, 20)] * 4, words=16), 1)
         .data
     )
     fixed = [

@@ -4,11 +4,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from planted import halves
+from pyro.infer import TraceEnum_ELBO
+from released.added_sites import PROGRAMS
 from released.make import results
 
 import dpyseg
+from dpyseg.analysis.metrics import adjusted_rand
 
 FOLDERS = sorted((Path(__file__).parent / "released").glob("format-*"))
+ADDED_SETTINGS = (", likelihoods=(), label_terms=()", ", on=None")  # since format 1
 FILES = [
     (folder, path.relative_to(folder).as_posix())
     for folder in FOLDERS
@@ -26,6 +31,8 @@ def test_a_released_file_gives_its_old_results(folder, file, monkeypatch, tmp_pa
     loaded.save(tmp_path / "again.npz")
     for found in (results(loaded), results(dpyseg.load(tmp_path / "again.npz"))):
         assert found.keys() == expected.keys()
+        for added in ADDED_SETTINGS if "declared" in found and folder == FOLDERS[0] else ():
+            found["declared"] = found["declared"].replace(added, "")
         for name, value in expected.items():
             if value.dtype.kind == "f":
                 np.testing.assert_allclose(found[name], value, rtol=1e-3, atol=1e-3, err_msg=name)
@@ -38,3 +45,30 @@ def test_every_kind_of_file_is_pinned():
     for folder in FOLDERS:
         loaded = [dpyseg.load(folder / file) for own, file in FILES if own == folder]
         assert all(any(isinstance(each, kind) for each in loaded) for kind in kinds)
+
+
+def added_sites_file(name):
+    return Path(__file__).parent / f"released/added-sites-1/{name}.npz"
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_released_fit_with_added_sites_opens_with_its_posterior(name, tmp_path):
+    dpyseg.load(added_sites_file(name), model=PROGRAMS[name]).save(tmp_path / "again.npz")
+    fit = dpyseg.load(tmp_path / "again.npz", model=PROGRAMS[name])
+    assert adjusted_rand(fit.labels[0], halves(4, 6)) == 1
+    if name == "kernel":  # the release fitted one draw of its site, so the ELBOs differ
+        assert fit.intervals()["reach"] == pytest.approx((0.22, 0.6), rel=0.2)
+        return
+    elbo = TraceEnum_ELBO(40, max_plate_nesting=2, strict_enumeration_warning=False)
+    assert -elbo.loss(fit.model, fit.guide, fit.data) == pytest.approx(fit.elbo, abs=2.5)
+
+
+def test_released_hyperparameters_keep_their_normals():
+    with np.load(added_sites_file("hyperpriors")) as old:
+        loc, scale = old["params/concentration.loc"], old["params/concentration.scale"]
+    fit = dpyseg.load(added_sites_file("hyperpriors"), model=PROGRAMS["hyperpriors"])
+    place = fit.guide.structure(fit.data).hyperparameters.index("concentration")
+    means, root = (fit.params[f"hyperparameters.{role}"] for role in ("loc", "scale_tril"))
+    assert [means[place].item(), root[place].norm().item()] == pytest.approx(
+        [loc.item(), scale.item()]
+    )

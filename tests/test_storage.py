@@ -117,8 +117,8 @@ def test_another_model_cannot_take_over_a_saved_fit(path):
 
 
 def test_a_newer_format_is_named(path):
-    rewrite(path, lambda header, arrays: header.update(version=2))
-    with pytest.raises(dpyseg.FormatError, match="format version 2.*upgrade"):
+    rewrite(path, lambda header, arrays: header.update(version=3))
+    with pytest.raises(dpyseg.FormatError, match="format version 3.*upgrade"):
         dpyseg.load(path)
 
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from dpyseg.api.features.extractor import Extractor
 from dpyseg.api.features.learning import learn_features
-from dpyseg.api.files.archive import FormatError
+from dpyseg.api.files.damage import FormatError
 from dpyseg.api.files.finding import find_images
 from dpyseg.api.files.seals import is_sealed, sealed
 from dpyseg.api.files.writing import atomically, check_writable, not_ours, say

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpyseg.api.files.archive import (
-    Arrays,
-    FormatError,
     nested,
     read_archive,
     scene_arrays,
@@ -21,9 +19,11 @@ from dpyseg.api.files.archive import (
     under,
     write_archive,
 )
+from dpyseg.api.files.damage import Arrays, FormatError
 from dpyseg.api.files.hashes import unchanged
-from dpyseg.inference.bounds.categories import SharedFactors
+from dpyseg.api.files.saved_categories import shared_arrays, shared_from
 from dpyseg.inference.minibatch.global_step import TrainingState
+from dpyseg.models.likelihoods.base import Blocks
 from dpyseg.preprocessing import Data, Vocabulary, preprocess
 from dpyseg.preprocessing.images.reading import ImageSource
 
@@ -65,16 +65,14 @@ class SceneCache:
 def save_checkpoint(path: Path, progress: TrainingState) -> None:
     arrays = nested("regions", {str(index): table for index, table in progress.regions.items()})
     for name, factors in (("prior", progress.prior), ("shared", progress.shared)):
-        arrays |= nested(name, {"words": factors.words, "sticks": factors.sticks})
-    header = {"kind": "checkpoint", "history": progress.history, "sizes": progress.prior.sizes}
-    write_archive(path, header, arrays)
+        arrays |= nested(name, shared_arrays(factors))
+    write_archive(path, {"kind": "checkpoint", "history": progress.history}, arrays)
 
 
-def load_checkpoint(path: Path) -> TrainingState | None:
+def load_checkpoint(path: Path, blocks: Blocks, categories: int) -> TrainingState | None:
     with suppress(FileNotFoundError, FormatError), read_archive(path) as (header, arrays):
         prior, shared = (
-            SharedFactors(**tensors(under(name, arrays)), sizes=tuple(header["sizes"]))
-            for name in ("prior", "shared")
+            shared_from(under(name, arrays), blocks, categories) for name in ("prior", "shared")
         )
         regions = {int(index): x for index, x in tensors(under("regions", arrays)).items()}
         return TrainingState(prior, shared, regions, tuple(header["history"]))

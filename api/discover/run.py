@@ -68,7 +68,7 @@ def discover(
         ``"dpy"``, ``"hpy"``, or a declaration of `MultiImageDPY` or `HPY`.
     breadth
         From about 0.02, for many narrow categories, to 0.5, for a few broad ones. It is the
-        `data_share` of the model's `Appearance`, which is 0.2 for the two named models.
+        `data_share` of each of the model's likelihoods, which is 0.2 for the two named models.
     superpixels, features, pretrained
         As for `preprocess`. The default features are colour, pattern and embedding, or with
         `pretrained` its words alone.
@@ -107,7 +107,7 @@ def discover(
         raise ValueError(f"model must be HPY(...) or MultiImageDPY(...), not {model!r}")
     if breadth is not None:
         check_positive("breadth", breadth)
-        declared = replace(declared, appearance=replace(declared.appearance, data_share=breadth))
+        declared = _with_breadth(declared, breadth)
     check_seed(seed)
     check_methods(superpixels, features)
     for name, value in {"batch_size": batch_size, "batches": batches, "jobs": jobs}.items():
@@ -139,7 +139,7 @@ def discover(
         list(stages.each("Preprocessing", partial(tasks.prepare, scenes), stages.usable(items)))
         state = stages.train(items, scenes, declared, schedule)
         collection = Collection(declared, scenes.vocabulary, state.shared, seed)
-        labelled = stages.label(items, scenes, collection, folder, request)
+        labelled = stages.label(items, scenes, collection, state.prior, folder, request)
         result = Discovery(
             collection, stages.usable(items), labelled, stages.errors, state.history, scenes
         )
@@ -151,6 +151,16 @@ def discover(
     if len(result.shares) == declared.category_truncation > 1:
         warnings.warn("ran out of categories: raise category_truncation", FitWarning, stacklevel=2)
     return result
+
+
+def _with_breadth(model: HierarchicalModel, breadth: float) -> HierarchicalModel:
+    """A likelihood of the user's own that has no `data_share` stays as it is."""
+
+    def widened(part: Any) -> Any:
+        return replace(part, data_share=breadth) if hasattr(part, "data_share") else part
+
+    likelihoods = {name: widened(own) for name, own in dict(model.likelihoods).items()}
+    return replace(model, appearance=widened(model.appearance), likelihoods=likelihoods)
 
 
 def _finish(folder: ResultFolder, result: Discovery, given: list[NamedImage]) -> None:

@@ -24,10 +24,12 @@ from dpyseg.api.files.folder import ResultFolder
 from dpyseg.api.files.hashes import cache_key
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.api.workers import Failure, Mapper
+from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.minibatch.global_step import Schedule, TrainingState
 from dpyseg.inference.minibatch.local_step import check_shareable, shared_prior
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.isolation import single_threaded
+from dpyseg.models.tracing.structure import Structure
 from dpyseg.preprocessing import Feature, ImageError, Superpixels, Vocabulary
 from dpyseg.preprocessing.vocabulary import EXAMPLE_IMAGES
 
@@ -96,6 +98,7 @@ class Stages:
         items: list[NamedImage],
         scenes: SceneCache,
         collection: Collection,
+        prior: SharedFactors,
         folder: ResultFolder | None,
         request: str,
     ) -> list[tasks.LabelledImage]:
@@ -110,7 +113,7 @@ class Stages:
             for number, item in enumerate(items):
                 if item.name not in wanted and (known := folder.record(item.name)):
                     items[number] = item._replace(assignments=known.get("assignments", ""))
-        found, task = [], partial(tasks.label, scenes, collection, record)
+        found, task = [], partial(tasks.label, scenes, collection, prior, record)
         for item, (labelled, result) in self.each("Labels", task, items):
             found.append(labelled)
             if folder and item.name in wanted:
@@ -128,7 +131,12 @@ class Stages:
         digests = [item.digest for item in items]
         key = cache_key(scenes.folder.name, model, schedule, digests, fitted=True)
         checkpoint = self.cache / f"checkpoint-{key}.npz"
-        state = load_checkpoint(checkpoint) or self._begin(items, scenes, model, schedule)
+        with single_threaded():
+            structure = check_shareable(model, scenes(items[0]))
+            saved = load_checkpoint(
+                checkpoint, structure.images[0].blocks, model.category_truncation
+            )
+        state = saved or self._begin(items, scenes, model, structure, schedule)
         done, total, quiet = len(state.history), schedule.batches, not self.progress
         for number in tqdm(range(done, total), "Categories", total, initial=done, disable=quiet):
             epoch, members = schedule.batch(number)
@@ -144,6 +152,7 @@ class Stages:
         items: list[NamedImage],
         scenes: SceneCache,
         model: HierarchicalModel,
+        structure: Structure,
         schedule: Schedule,
     ) -> TrainingState:
         sample = schedule.sample()
@@ -152,7 +161,7 @@ class Stages:
         regions = dict(zip(sample, found, strict=True))
         with single_threaded():
             totals = torch.cat(list(regions.values())).sum(0) * (len(items) / len(sample))
-            prior = shared_prior(model, check_shareable(model, scenes(items[0])), totals)
+            prior = shared_prior(structure, totals)
             return TrainingState.begin(prior, regions, model.truncation, schedule)
 
     def _all(self, stage: str, task: Callable[[Any], Any], items: list[NamedImage]) -> list[Any]:

@@ -13,8 +13,8 @@ from dpyseg.api.files.hashes import digest_of, unchanged
 from dpyseg.api.files.image_results import ImageResult
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.inference.bounds.categories import SharedFactors
+from dpyseg.inference.minibatch.likeness import likeness
 from dpyseg.inference.minibatch.local_step import ImageStatistics, first_regions, local_statistics
-from dpyseg.inference.search.grouping import Evidence
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Feature, ImageError, Picture, Scene, read_image
@@ -84,7 +84,11 @@ def category_entry(scene: Scene, categories: np.ndarray) -> dict[str, Any]:
 
 
 def label(
-    scenes: SceneCache, collection: Collection, record: dict[str, Any] | None, item: NamedImage
+    scenes: SceneCache,
+    collection: Collection,
+    prior: SharedFactors,
+    record: dict[str, Any] | None,
+    item: NamedImage,
 ) -> tuple[LabelledImage, ImageResult | None]:
     """An image's categories and, given the start of its `record`, its label file.
 
@@ -99,12 +103,8 @@ def label(
             own = {"digest": item.digest, "assignments": categories.tobytes().hex()}
             own |= category_entry(data[0], categories) | record
             result = ImageResult.of(item.name, {"labels": painted(data[0], categories, item)}, own)
-    words, areas = collection.shared.words.numpy(), data[0].graph.areas
-    shares = np.bincount(categories, areas / areas.sum(), len(words))
-    evidence = Evidence.of(structure_of(collection.model, data).images[0])
-    counts = np.eye(len(words))[categories].T @ evidence.counts
-    # The Bhattacharyya coefficient between a category's words here and in the whole collection.
-    here = counts / counts.sum(1, keepdims=True).clip(1e-12)
-    likeness = np.sqrt(here * words / words.sum(1, keepdims=True)).sum(1)
-    typicality = likeness * np.minimum(shares, 0.2) ** 0.25
+    areas, image = data[0].graph.areas, structure_of(collection.model, data).images[0]
+    shares = np.bincount(categories, areas / areas.sum(), len(prior.appearance))
+    alike = likeness(image, categories, collection.shared, prior)
+    typicality = alike * np.minimum(shares, 0.2) ** 0.25
     return LabelledImage(categories, shares.astype("f4"), typicality.astype("f4")), result

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpyseg.api.files.archive import Arrays, write_archive
+from dpyseg.api.files.archive import write_archive
 from dpyseg.api.files.damage import (
     FLOATS,
     POSITIVE,
+    Arrays,
     require,
     require_types,
     take,

@@ -17,7 +17,7 @@ from dpyseg.models import RLDA
 from dpyseg.models.isolation import isolated
 from dpyseg.preprocessing import Corpus, DenseSIFT
 from dpyseg.preprocessing.checks import check_count, check_device, check_seed, plain
-from dpyseg.preprocessing.images.decoding import ImageError
+from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource
 
 #: For each method, its default number of steps or sweeps, and of documents.

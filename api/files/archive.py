@@ -27,7 +27,7 @@ from dpyseg.api.files.npz import read_npz, write_npz
 from dpyseg.api.files.writing import atomically
 from dpyseg.preprocessing import Graph, Scene
 
-VERSION = 1
+VERSION = 2
 MOST_PIXELS = 2**32  # in a scene's input: far more than can be read
 
 
@@ -57,7 +57,8 @@ def read_archive(path: str | os.PathLike) -> Iterator[tuple[dict[str, Any], Arra
                 f"{path} has format version {header['version']}, "
                 f"and this dpyseg reads up to {VERSION}: upgrade it"
             )
-        require((header["format"], header["version"]) == ("dpyseg", VERSION), "unknown format")
+        known = header["format"] == "dpyseg" and header["version"] in range(1, VERSION + 1)
+        require(known, "unknown format")
         if "allow_pickle" in arrays:  # dpyseg 0.1 left this behind under NumPy 2.0 and 2.1
             take(arrays, "allow_pickle", ["bool"], [])
         if "checksum" in header:  # dpyseg 0.1 wrote none
@@ -98,9 +99,12 @@ def tensors(arrays: Arrays) -> dict[str, Tensor]:
 def scene_arrays(scene: Scene) -> dict[str, Any]:
     """A scene without its pixels."""
     graph = vars(scene.graph) | {"index": scene.graph.index.astype(np.uint16)}  # -1 wraps
+    del graph["values"]  # only the graphs that kernels are given have any
     size = {"size": np.array(scene.size or scene.graph.index.shape)}
     size |= {} if scene.mask is None else {"mask": scene.mask}
-    return size | nested("graph", graph) | nested("counts", scene.counts)
+    size |= {} if scene.visible is None else {"visible": scene.visible}
+    tables = nested("counts", scene.counts) | nested("values", scene.values)
+    return size | nested("graph", graph) | tables
 
 
 def scene_from(arrays: Arrays) -> Scene:
@@ -110,10 +114,16 @@ def scene_from(arrays: Arrays) -> Scene:
     require(height * width <= MOST_PIXELS, f"an image has {height:,} by {width:,} pixels")
     mask = take(arrays, "mask", ["bool"], [height, width]) if "mask" in arrays else None
     require(mask is None or mask.any(), "a mask hides all of its image")
-    graph, stored = _graph_from(take_all(arrays, "graph")), take_all(arrays, "counts")
-    counts = {name: take(stored, name, FLOATS, [len(graph), None], 0) for name in list(stored)}
+    graph = _graph_from(take_all(arrays, "graph"))
+    counts = _tables_from(take_all(arrays, "counts"), len(graph), least=0)
+    values = _tables_from(take_all(arrays, "values"), len(graph), least=-np.inf)
+    visible = take(arrays, "visible", ["bool"], [len(graph)]) if "visible" in arrays else None
     require_taken(arrays)
-    return Scene(graph, tensors(counts), (height, width), mask=mask)
+    return Scene(graph, counts, (height, width), mask=mask, values=values, visible=visible)
+
+
+def _tables_from(arrays: Arrays, rows: int, least: float) -> dict[str, Tensor]:
+    return tensors({name: take(arrays, name, FLOATS, [rows, None], least) for name in list(arrays)})
 
 
 def _graph_from(arrays: Arrays) -> Graph:

@@ -1,7 +1,7 @@
 """Checks on what a saved file holds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import UnionType
 from typing import Any, get_args, get_origin
 
@@ -68,7 +68,12 @@ def _is_a(value: Any, kind: Any) -> bool:
     origin, parts = get_origin(kind), get_args(kind)
     if origin is UnionType:
         return any(_is_a(value, part) for part in parts)
-    if origin is dict:
+    if kind is Any:  # the class checks it
+        return True
+    if origin is tuple and ... not in parts:
+        alike = isinstance(value, list | tuple) and len(value) == len(parts)
+        return alike and all(map(_is_a, value, parts))
+    if origin in (dict, Mapping):
         return isinstance(value, dict) and all(_is_a(item, parts[1]) for item in value.values())
     if origin is not None:
         return isinstance(value, list | tuple) and all(_is_a(item, parts[0]) for item in value)

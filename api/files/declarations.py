@@ -1,15 +1,18 @@
-"""Declarations as JSON. Only dpyseg's own classes are ever rebuilt from a file."""
+"""Declarations as JSON. Only dpyseg's classes, and the hyperpriors listed here, are rebuilt."""
 
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
+from pyro import distributions
 
 from dpyseg import models, preprocessing
-from dpyseg.api.files.archive import Arrays, FormatError, nested
+from dpyseg.api.files.archive import nested
 from dpyseg.api.files.damage import (
     FLOATS,
+    Arrays,
+    FormatError,
     require_types,
     take,
     take_all,
@@ -19,6 +22,7 @@ from dpyseg.preprocessing import (
     Colour,
     Embedding,
     Feature,
+    Mean,
     Pattern,
     Superpixels,
     Texture,
@@ -32,6 +36,21 @@ _CLASSES = {
     for module in (models, preprocessing)
     for name in module.__all__
     if is_dataclass(getattr(module, name))
+}
+#: The Pyro distributions that are saved as hyperpriors, and the numbers that define each.
+_HYPERPRIORS = {
+    "Beta": ("concentration1", "concentration0"),
+    "Chi2": ("df",),
+    "Exponential": ("rate",),
+    "Gamma": ("concentration", "rate"),
+    "HalfCauchy": ("scale",),
+    "HalfNormal": ("scale",),
+    "InverseGamma": ("concentration", "rate"),
+    "Kumaraswamy": ("concentration1", "concentration0"),
+    "LogNormal": ("loc", "scale"),
+    "Pareto": ("scale", "alpha"),
+    "Uniform": ("low", "high"),
+    "Weibull": ("scale", "concentration"),
 }
 _DESCRIPTOR_LENGTHS = {Colour: 3, HSV: 3, Texture: 26, Pattern: 14, Embedding: EMBEDDING_SIZE}
 
@@ -49,9 +68,13 @@ def to_json(value: Any) -> Any:
 
 
 def _encode(value: Any) -> Any:
-    if _CLASSES.get(type(value).__name__) is type(value):
+    kind = type(value).__name__
+    if kind in _HYPERPRIORS and getattr(distributions, kind) is type(value):
+        numbers = {name: getattr(value, name).float().item() for name in _HYPERPRIORS[kind]}
+        return {"class": kind, **numbers}
+    if _CLASSES.get(kind) is type(value):
         settings = {f.name: _encode(getattr(value, f.name)) for f in fields(value) if f.init}
-        return {"class": type(value).__name__, **settings}
+        return {"class": kind, **settings}
     if isinstance(value, tuple | list):
         return [_encode(item) for item in value]
     if isinstance(value, np.generic):
@@ -64,6 +87,10 @@ def _encode(value: Any) -> Any:
 def from_json(value: Any) -> Any:
     if isinstance(value, dict):
         settings = {name: from_json(item) for name, item in value.items() if name != "class"}
+        if value["class"] in _HYPERPRIORS:
+            require_types(settings, dict.fromkeys(_HYPERPRIORS[value["class"]], float))
+            numbers = {name: float(number) for name, number in settings.items()}
+            return getattr(distributions, value["class"])(**numbers, validate_args=True)
         kind = _CLASSES[value["class"]]
         require_types(settings, {f.name: f.type for f in fields(kind) if f.init})
         return kind(**settings)
@@ -95,8 +122,12 @@ def vocabulary_from(
         raise FormatError(f"the features {features!r} are not those saved: {list(stored)}")
     method = given_or_saved("superpixels", superpixels, header["superpixels"])
     check_methods(method, features)
-    centres = {
-        f.name: take(stored, f.name, FLOATS, [None, _DESCRIPTOR_LENGTHS.get(type(f))])
-        for f in features
-    }
+    centres = {f.name: take(stored, f.name, FLOATS, [None, _length_of(f)]) for f in features}
     return Vocabulary(method, features, centres)
+
+
+def _length_of(feature: Feature) -> int | None:
+    """That of its descriptors, where it is known."""
+    if type(feature) is Mean:
+        return _length_of(feature.feature)
+    return _DESCRIPTOR_LENGTHS.get(type(feature))

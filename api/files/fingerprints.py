@@ -19,7 +19,7 @@ import numpy as np
 from torch import Tensor
 
 from dpyseg.preprocessing import Pretrained
-from dpyseg.preprocessing.contours.transformer import weights_digest
+from dpyseg.preprocessing.contours.model_files import weights_digest
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 

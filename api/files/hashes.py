@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dpyseg.api.files.archive import VERSION, read_archive
 from dpyseg.api.files.fingerprints import fingerprint
-from dpyseg.preprocessing.images.decoding import ImageError
+from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 
 

@@ -12,15 +12,10 @@ from torch.distributions.constraints import Constraint, simplex
 from torch.nn import functional as F
 
 from dpyseg import guides
-from dpyseg.api.files.archive import (
-    Arrays,
-    nested,
-    scene_arrays,
-    scene_from,
-    write_archive,
-)
+from dpyseg.api.files.archive import nested, scene_arrays, scene_from, write_archive
 from dpyseg.api.files.damage import (
     FLOATS,
+    Arrays,
     FormatError,
     require,
     require_types,

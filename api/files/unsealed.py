@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image
 
-from dpyseg.api.files.archive import FormatError
+from dpyseg.api.files.damage import FormatError
 from dpyseg.api.files.hashes import archive_digest
 from dpyseg.api.files.seals import SEAL
 

@@ -1,71 +1,99 @@
 """The updates of appearances and categories (thesis 5.3.4).
 
-They see an image only through the (T, V) weighted counts of its regions, so the same equations
+They see an image only through the (T, S) weighted statistics of its regions, so the same equations
 serve a fit of all images at once, its starts, its moves, and the minibatches of `discover`.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from dpyseg.guides.base import expected_log, prior_concentration
-from dpyseg.guides.segmentation import expected_log_weights
+from dpyseg.guides.base import prior_concentration
+from dpyseg.guides.segmentation import appearance_params, expected_log_weights
 from dpyseg.inference.bounds.terms import dirichlet_kl, stick_counts
-from dpyseg.models.tracing.structure import Site, Structure
+from dpyseg.models.likelihoods.base import Blocks
+from dpyseg.models.tracing.structure import ImageStructure, Site, Structure
 
-EMPTY = 1e-3  # a region with fewer weighted counts than this has no superpixels
+EMPTY = 1e-3  # a region with fewer weighted draws than this has no superpixels
 
 
-def category_scores(regions: Tensor, log_words: Tensor, log_frequencies: Tensor) -> Tensor:
-    """(M, K): E ln p(category, counts) of each region. Their softmax is the best q(category)."""
-    return regions @ log_words.to(regions).T + log_frequencies.to(regions)
+def pooled(probs: Tensor, image: ImageStructure) -> Tensor:
+    """(T, S): the statistics of an image's regions, under (N, T) probabilities."""
+    return probs.T.to(image.evidence) @ image.evidence
+
+
+def category_scores(regions: Tensor, coefficients: Tensor, log_frequencies: Tensor) -> Tensor:
+    """(M, K): E ln p(category, data) of each region. Their softmax is the best q(category)."""
+    return regions @ coefficients.to(regions).T + log_frequencies.to(regions)
 
 
 def category_counts(probs: Tensor, regions: Tensor) -> tuple[Tensor, Tensor]:
-    """What regions add, under an (M, K) q(category), to the (K, V) words and (K-1, 2) sticks."""
-    return probs.T @ regions, stick_counts(probs.sum(0))
+    """What regions add, under (M, K) q(category), to (K, S) appearances and (K-1, 2) sticks."""
+    return probs.T.to(regions) @ regions, stick_counts(probs.sum(0))
 
 
 def conjugate_updates(
     structure: Structure, images: Iterable[tuple[Tensor, Tensor | None]]
 ) -> dict[Site, Tensor]:
-    """The best parameters of each conjugate site, given each image's regions and q(category)."""
+    """The best natural parameters of each conjugate site, given regions and their q(category)."""
+    priors = {site: own.prior for site, own in structure.appearances.items()}
+    if sticks := structure.category_sticks:
+        priors[sticks] = prior_concentration(sticks)
     counts: dict[Site | None, Any] = defaultdict(float)
-    for image, (words, probs) in zip(structure.images, images, strict=True):
+    for image, (statistics, probs) in zip(structure.images, images, strict=True):
         if probs is not None:
-            words, sticks = category_counts(probs, words)
-            counts[image.category_sticks] += sticks
-        parts = words.split(image.vocabulary_sizes, 1)
-        for histogram, part in zip(image.histograms, parts, strict=True):
-            counts[histogram.appearance] += part
-    return {site: prior_concentration(site) + counts[site] for site in structure.conjugate_sites}
+            statistics, stops = category_counts(probs, statistics)
+            counts[image.category_sticks] += stops
+        for own, (_, part) in zip(image.observations, image.blocks.split(statistics), strict=True):
+            counts[own.appearance] += part
+    return {site: prior + counts[site] for site, prior in priors.items() if not site.observed}
+
+
+def conjugate_params(structure: Structure, naturals: Mapping[Site, Tensor]) -> dict[str, Tensor]:
+    """A guide's parameters, by name, for the natural parameters of some conjugate sites."""
+    params = {}
+    for site, natural in naturals.items():
+        if site is structure.category_sticks:
+            params[f"{site.name}.concentration"] = natural.float()
+        else:
+            params |= appearance_params(structure.appearances[site], natural)
+    return params
 
 
 @dataclass(frozen=True, eq=False)
 class SharedFactors:
-    """The parameters of the factors that all images share, or of their priors."""
+    """The natural parameters of the factors that all images share, or of their priors."""
 
-    words: Tensor  #: (K, V): Dirichlet parameters, the histograms side by side
+    appearance: Tensor  #: (K, S), the likelihoods side by side. For counts, Dirichlet parameters
     sticks: Tensor  #: (K-1, 2): Beta parameters
-    sizes: tuple[int, ...]  #: the number of words in each histogram
+    blocks: Blocks
 
     @classmethod
-    def of(cls, structure: Structure, concentration: Callable[[Site], Tensor]) -> Self:
-        """Gather the parameters that `concentration` gives for each conjugate site."""
-        words = torch.cat([concentration(site) for site in structure.appearances], 1)
-        site, sizes = structure.category_sticks, structure.images[0].vocabulary_sizes
-        sticks = concentration(site) if site else torch.empty(0, 2)
-        return cls(words.detach().cpu().double(), sticks.detach().cpu().double(), sizes)
+    def of(cls, structure: Structure, params: Mapping[str, Tensor] | None = None) -> Self:
+        """From a guide's parameters or, without any, from the priors."""
+        parts, sticks = [], torch.empty(0, 2)
+        for site, own in structure.appearances.items():
+            roles = own.likelihood.factor_type.arg_constraints
+            given = {role: params[f"{site.name}.{role}"] for role in roles} if params else {}
+            parts.append(own.likelihood.natural(**given) if params else own.prior)
+        if shared := structure.category_sticks:
+            sticks = (
+                params[f"{shared.name}.concentration"] if params else prior_concentration(shared)
+            )
+        appearance, sticks = (x.detach().cpu().double() for x in (torch.cat(parts, 1), sticks))
+        return cls(appearance, sticks, structure.images[0].blocks)
 
     def params(self, structure: Structure, regions: Sequence[Tensor]) -> dict[str, Tensor]:
         """A guide's parameters: these factors, and the best q(category) of each image's regions."""
-        values = [*self.words.split(self.sizes, 1), self.sticks]
-        pairs = zip(structure.conjugate_sites, values, strict=False)
-        params = {f"{site.name}.concentration": value.float() for site, value in pairs}
+        parts = self.appearance.split(self.blocks.sizes, 1)
+        naturals = dict(zip(structure.appearances, parts, strict=True))
+        if structure.category_sticks:
+            naturals[structure.category_sticks] = self.sticks
+        params = conjugate_params(structure, naturals)
         for image, own in zip(structure.images, regions, strict=True):
             assert image.categories
             log_probs = self.scores(own).log_softmax(1)
@@ -73,23 +101,29 @@ class SharedFactors:
         return params
 
     def scores(self, regions: Tensor) -> Tensor:
-        log_words = torch.cat([expected_log(part) for part in self.words.split(self.sizes, 1)], 1)
-        return category_scores(regions, log_words, expected_log_weights(self.sticks))
+        coefficients = self.blocks.expected_coefficients(self.appearance)
+        return category_scores(regions, coefficients, expected_log_weights(self.sticks))
+
+    def occupied(self, regions: Tensor) -> Tensor:
+        """(M,): whether each region has any superpixels."""
+        return self.blocks.draw_count(regions) > EMPTY
 
     def updated(self, probs: Tensor, regions: Tensor, scale: float, empty: int = 0) -> Self:
         """This prior's conjugate update by regions that each stand for `scale` of their kind.
 
-        `empty` further regions have no counts, and take their categories as the others do.
+        `empty` further regions have no data, and take their categories as the others do.
         """
-        words, sticks = (scale * counts.double() for counts in category_counts(probs, regions))
+        sums, sticks = (scale * counts.double() for counts in category_counts(probs, regions))
         sticks *= 1 + empty / len(regions)
-        return replace(self, words=self.words + words, sticks=self.sticks + sticks)
+        return replace(self, appearance=self.appearance + sums, sticks=self.sticks + sticks)
 
     def towards(self, other: Self, step_size: float) -> Self:
-        """A natural-gradient step: these parameters are natural ones, up to a constant."""
-        words = self.words.lerp(other.words, step_size)
-        return replace(self, words=words, sticks=self.sticks.lerp(other.sticks, step_size))
+        """A natural-gradient step."""
+        appearance = self.appearance.lerp(other.appearance, step_size)
+        return replace(
+            self, appearance=appearance, sticks=self.sticks.lerp(other.sticks, step_size)
+        )
 
     def divergence(self, prior: Self) -> float:
-        pairs = zip(self.words.split(self.sizes, 1), prior.words.split(self.sizes, 1), strict=True)
-        return float(sum(dirichlet_kl(q, p) for q, p in [*pairs, (self.sticks, prior.sticks)]))
+        sticks = dirichlet_kl(self.sticks, prior.sticks)
+        return self.blocks.divergence(self.appearance, prior.appearance) + float(sticks)

@@ -15,15 +15,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dpyseg.guides import DPYGuide
+from dpyseg.guides.thresholds import ThresholdTerm, threshold_term
 from dpyseg.inference.bounds.terms import (
     Assignment,
     RegionBound,
     RegionStep,
-    ThresholdTerm,
     exp,
     layer_precisions,
     margin_slopes,
-    threshold_term,
     total,
     with_gradient,
 )
@@ -34,6 +33,7 @@ from dpyseg.models.tracing.structure import ImageStructure
 OPENING_SHARE = 0.004  # the share of superpixels that opens a layer by falling through all in use
 CLOSING_COUNT = 0.05  # the expected number of superpixels below which the last layers are closed
 LEAST_PAIRS = 900  # of draws per layer: a small image needs several for each superpixel
+JOINT_PAIRS = 3  # of draws of whole layers, where terms need several superpixels at once
 LONGEST_STEP = 2.5  # of a layer's mean, in its own standard deviations
 
 
@@ -74,7 +74,12 @@ def dpy_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) ->
             moves, F.pad(responsibilities * _in_use(responsibilities, spare > 0), (0, spare))
         )
 
-    return RegionBound(terms, F.pad(responsibilities, (0, spare)), step)
+    def conditionals() -> Tensor:
+        noise = torch.randn_like(loc.expand(JOINT_PAIRS, -1, -1))
+        draws = loc + (scale @ torch.cat([noise, -noise])[..., None])[..., 0]
+        return (log_stick_weights(*log_probit(design @ draws.mT)) + log_likelihood).softmax(-1)
+
+    return RegionBound(terms, F.pad(responsibilities, (0, spare)), step, conditionals)
 
 
 def _in_use(responsibilities: Tensor, last_is_unused: bool) -> Tensor:

@@ -1,41 +1,21 @@
-"""The complete ELBO, with every expectation that has a closed form taken exactly."""
+"""The loss through which SVI fits the collection's segmentation models."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+import math
 
+import pyro
 import torch
-from pyro.distributions import constraints
 from torch import Tensor
 
-from dpyseg.guides import DPYGuide, Guide, HPYGuide, ThesisGuide
-from dpyseg.guides.base import prior_concentration
-from dpyseg.guides.segmentation import image_log_words
-from dpyseg.inference.bounds.categories import category_scores, conjugate_updates
+from dpyseg.guides import Guide, ThesisGuide
+from dpyseg.guides.hyperparameters import HyperparameterFactor
 from dpyseg.inference.bounds.closed_form import ClosedFormELBO
-from dpyseg.inference.bounds.dpy import dpy_bound
-from dpyseg.inference.bounds.hpy import hpy_bound
+from dpyseg.inference.bounds.evaluation import REGION_BOUNDS, Evaluation
 from dpyseg.inference.bounds.natural_gradient import NaturalGradient
-from dpyseg.inference.bounds.terms import (
-    Assignment,
-    RegionBound,
-    RegionStep,
-    dirichlet_kl,
-    exp,
-    total,
-)
-from dpyseg.inference.bounds.thesis import thesis_bound
+from dpyseg.inference.bounds.terms import Assignment
+from dpyseg.inference.bounds.trials import Trials
 from dpyseg.models.tracing.reading import structure_of
-from dpyseg.models.tracing.structure import ImageStructure, Program, Structure
+from dpyseg.models.tracing.structure import Program, Structure
 from dpyseg.preprocessing.data import Data
-
-# Keyed by the method that defines the family, so that a subclass which overrides it is not
-# mistaken for its parent.
-_REGION_BOUNDS: dict[Any, Callable[[Any, ImageStructure, Tensor], RegionBound]] = {
-    DPYGuide.sample_regions: dpy_bound,
-    HPYGuide.sample_regions: hpy_bound,
-    ThesisGuide.sample_regions: thesis_bound,
-}
 
 
 def has_fast_bound(guide: Program) -> bool:
@@ -43,15 +23,19 @@ def has_fast_bound(guide: Program) -> bool:
     return (
         isinstance(guide, Guide)
         and type(guide).__call__ is Guide.__call__
-        and type(guide).sample_regions in _REGION_BOUNDS
+        and type(guide).sample_regions in REGION_BOUNDS
     )
 
 
 def fallback_reasons(structure: Structure, guide: Program) -> list[str]:
     """Why `FastELBO` does not apply to this model and guide. Empty if it does."""
-    if structure.fallback_reasons or has_fast_bound(guide):
+    if structure.fallback_reasons:
         return structure.fallback_reasons
-    return ["the guide is not one of dpyseg's"]
+    if not has_fast_bound(guide):
+        return ["the guide is not one of dpyseg's"]
+    if isinstance(guide, ThesisGuide) and any(image.cuts for image in structure.images):
+        return ["ThesisGuide has no closed form for costs on pairs of labels"]
+    return []
 
 
 class FastELBO(ClosedFormELBO):
@@ -63,7 +47,8 @@ class FastELBO(ClosedFormELBO):
 
     With ``approximate=True`` it passes over what it cannot account for. That is no bound on
     such a model, and serves only to find a good start for a stock ELBO. With ``local=True`` the
-    appearance and the category sticks stay as they are, and their terms are left out.
+    appearance and the category sticks stay as they are, and their terms are left out. Given a
+    `structure`, it trusts that reading, and does not sort the model's sites anew at each step.
     """
 
     def __init__(
@@ -72,96 +57,67 @@ class FastELBO(ClosedFormELBO):
         *,
         approximate: bool = False,
         local: bool = False,
+        structure: Structure | None = None,
     ) -> None:
         super().__init__(optim)
-        self.approximate, self.local = approximate, local
+        self.approximate, self.local, self.structure = approximate, local, structure
+        self._latest = -math.inf
 
     def differentiable_loss(self, model: Program, guide: Guide, data: Data) -> Tensor:
-        return -self.evaluate(structure_of(model, data), guide).elbo
+        return -self.evaluate(model, guide, data).elbo
+
+    def evaluate(self, model: Program, guide: Guide, data: Data) -> Evaluation:
+        """An unbiased estimate, at one draw of the hyperparameters."""
+        structure = guide.centred(data, self._checked(model, guide, data), model)
+        trials = Trials(model, guide, data, structure, self.local, stepping=False)
+        if not structure.hyperparameters:
+            return trials.evaluate({})[0]
+        factor = HyperparameterFactor(guide, structure)
+        noise = torch.randn_like(factor.loc)
+        point = factor.loc + factor.scale_tril @ noise
+        evaluation = trials.evaluate(factor.values(point))[0]
+        evaluation.terms["added sites"] += factor.log_jacobian(point) - factor.log_density(noise)
+        return evaluation
 
     def loss_and_grads(self, model: Program, guide: Guide, data: Data) -> float:
-        structure = guide.structure(data) if self.approximate else structure_of(model, data)
-        with torch.set_grad_enabled(self.optim is None or structure.learned):
-            evaluation = self.evaluate(structure, guide)
+        if self.optim is None:
+            loss = self.differentiable_loss(model, guide, data)
+            loss.backward()
+            return loss.item()
+        structure = self._checked(model, guide, data)
+        searching = structure.hyperparameters or structure.learned_numbers
+        due = searching and self.optim.hyperparameters.due(self._latest, data.size)
+        with torch.set_grad_enabled(
+            bool(structure.params) and not (structure.learned_numbers or due)
+        ):
+            structure = guide.centred(data, structure, model)
+            trials = Trials(model, guide, data, structure, self.local, stepping=True)
+            values, moves = self.optim.hyperparameters.step(trials) if due else ({}, [])
+            evaluation, carried = trials.evaluate(values)
             loss = -evaluation.elbo
+        moves += _stored(carried, evaluation.step(self.optim.step_size, self.optim.paces))
+        self.optim.pending, self._latest = moves, -loss.item()
         if loss.requires_grad:
             loss.backward()
-        if self.optim is not None:
-            self.optim.pending = evaluation.step(self.optim.step_size)
-        return loss.item()
+        if structure.hyperparameters:
+            with torch.no_grad():  # Laplace's estimate of the rest, which needs no further draws
+                factor = HyperparameterFactor(guide, structure)
+                rest = factor.log_jacobian(factor.loc) - factor.log_density(0 * factor.loc)
+            self._latest += rest.item()
+        return -self._latest
 
-    def evaluate(self, structure: Structure, guide: Guide) -> "Evaluation":
+    def _checked(self, model: Program, guide: Guide, data: Data) -> Structure:
+        structure = self.structure or structure_of(model, data)
         reasons = fallback_reasons(structure, guide)
         if reasons and not self.approximate:
             raise ValueError(f"FastELBO does not apply, because {reasons[0]}: use TraceEnum_ELBO")
         if not guide.suits(structure):
             raise ValueError(f"{type(guide).__name__} does not suit this model")
-        return Evaluation(structure, guide, self.local)
+        return structure
 
 
-class Evaluation:
-    """One estimate of the ELBO, and the step that follows from it."""
-
-    def __init__(self, structure: Structure, guide: Guide, local: bool) -> None:
-        self._structure, self._guide = structure, guide
-        sites = [] if local else [site for site in structure.conjugate_sites if not site.observed]
-        self._conjugates = {site: guide.concentration(site) for site in sites}
-        self._log_words = guide.expected_log_words(structure, self._conjugates)
-        self._log_frequencies = guide.expected_log_frequencies(structure.images[0])
-        #: The expected log likelihood, and minus the KL divergence of each group of sites.
-        self.terms: dict[str, Any] = defaultdict(float)
-        self._bounds = [self._add_image(image) for image in structure.images]
-        for site, concentration in self._conjugates.items():
-            term = "category sticks" if site is structure.category_sticks else "appearance"
-            self.terms[term] -= dirichlet_kl(concentration, prior_concentration(site))
-
-    @property
-    def elbo(self) -> Tensor:
-        return torch.stack(list(self.terms.values())).sum()
-
-    @property
-    def responsibilities(self) -> list[Tensor]:
-        """(N, T) for each image."""
-        return [bound.responsibilities for bound in self._bounds]
-
-    def _add_image(self, image: ImageStructure) -> RegionBound:
-        log_likelihood = self._guide.log_likelihood(image, self._log_words)
-        if image.sticks:
-            bound_of = _REGION_BOUNDS[type(self._guide).sample_regions]
-            bound = bound_of(self._guide, image, log_likelihood)
-        else:
-            certain = torch.ones_like(log_likelihood)
-            bound = RegionBound({}, certain, lambda size: RegionStep([], certain))
-        self.terms["likelihood"] += total(bound.responsibilities * log_likelihood)
-        self.terms["likelihood"] += sum(histogram.constant for histogram in image.histograms)
-        for name, value in bound.terms.items():
-            self.terms[name] += value
-        if image.categories:
-            log_probs = self._guide.category_log_probs(image.categories)
-            self.terms["categories"] += total(log_probs.exp() * (self._log_frequencies - log_probs))
-        return bound
-
-    @torch.no_grad()
-    def step(self, size: float) -> list[Assignment]:
-        """Regions, then categories, then sticks and appearance, each from the latest of the others.
-
-        This is the order of thesis 5.3.4. With conjugate factors alone it cannot lower the bound.
-        """
-        assignments: list[Assignment] = []
-        images = []
-        for image, bound in zip(self._structure.images, self._bounds, strict=True):
-            moves, counted = bound.step(size)
-            assignments += moves
-            regions, site, log_probs = counted.T @ image.evidence, image.categories, None
-            if site and site.observed:
-                log_probs = self._guide.category_log_probs(site)
-            elif site:
-                log_words = image_log_words(image, self._log_words)
-                scores = category_scores(regions, log_words, self._log_frequencies)
-                log_probs = scores.log_softmax(-1).clamp(min=-30)
-                assignments.append(Assignment(self._guide.category_logits(site), log_probs))
-            images.append((regions, None if log_probs is None else exp(log_probs)))
-        optimum = conjugate_updates(self._structure, images) if self._conjugates else {}
-        for site, param in self._conjugates.items():
-            assignments.append(Assignment(param, optimum[site], constraints.positive))
-        return assignments
+def _stored(guide: Guide, moves: list[Assignment]) -> list[Assignment]:
+    """A carried guide's moves, aimed at the stored parameters that its overrides stand for."""
+    store = pyro.get_param_store()
+    params = {id(value): store[guide.prefix + name] for name, value in guide.overrides.items()}
+    return [move._replace(param=params.get(id(move.param), move.param)) for move in moves]

@@ -34,4 +34,7 @@ def hpy_bound(guide: HPYGuide, image: ImageStructure, log_likelihood: Tensor) ->
         optimum = prior + stick_counts(responsibilities.sum(0))
         return RegionStep([Assignment(sticks, optimum, constraints.positive)], responsibilities)
 
-    return RegionBound(terms, responsibilities, step)
+    def conditionals() -> Tensor:
+        return (log_weights + log_likelihood).softmax(-1)[None]
+
+    return RegionBound(terms, responsibilities, step, conditionals)

@@ -1,6 +1,6 @@
 """The optimiser that takes the steps which `FastELBO` works out."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.distributions import transform_to
 
+from dpyseg.inference.bounds.added import Pace
+from dpyseg.inference.bounds.hyperparameters import HyperparameterSteps
 from dpyseg.inference.bounds.terms import Assignment
 from dpyseg.preprocessing.checks import plain
 
@@ -15,24 +17,21 @@ from dpyseg.preprocessing.checks import plain
 class NaturalGradient(PyroOptim):
     """Natural-gradient steps for a guide's Gaussians, and exact updates for its conjugate factors.
 
-    Any other parameter, such as a model's learned hyperparameter, takes an Adam step: a much
-    shorter one if it is named in `stiff`. Use it as::
+    A model's hyperparameters take Newton steps. Its other parameters, such as a network's weights,
+    take Adam steps. Use it as::
 
         optim = NaturalGradient()
         svi = SVI(model, guide, optim, FastELBO(optim))
     """
 
-    def __init__(
-        self, step_size: float = 0.5, learning_rate: float = 0.1, stiff: Container[str] = ()
-    ) -> None:
+    def __init__(self, step_size: float = 0.5, learning_rate: float = 0.1) -> None:
         step_size, learning_rate = plain((step_size, learning_rate))
         if not 0 < step_size <= 1:
             raise ValueError(f"step_size must lie in (0, 1], not {step_size!r}")
 
-        def adam_settings(name: str) -> dict[str, Any]:
-            return {"lr": learning_rate / (30 if name in stiff else 1), "betas": (0.7, 0.95)}
-
-        super().__init__(torch.optim.Adam, adam_settings)
+        super().__init__(torch.optim.Adam, {"lr": learning_rate, "betas": (0.7, 0.95)})
+        self.hyperparameters = HyperparameterSteps()
+        self.paces: dict[str, Pace] = {}
         self.step_size = step_size
         self.pending: list[Assignment] | None = None
 

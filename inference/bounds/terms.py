@@ -1,18 +1,15 @@
 """Pieces from which the fast ELBO of each guide is put together."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from pyro.distributions import constraints
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpyseg.guides.base import expected_log
+from dpyseg.models.likelihoods.counts import DIRICHLET
 from dpyseg.models.probit import log_normal_density
 
 
@@ -42,6 +39,9 @@ class RegionBound:
     responsibilities: Tensor
     #: Works out the natural-gradient step of a given size.
     step: Callable[[float], RegionStep]
+    #: (S, N, T): q(label_i = t) given each of S joint draws of the rest, with gradients. Given
+    #: one draw, the labels are independent.
+    conditionals: Callable[[], Tensor]
 
 
 def total(values: Tensor) -> Tensor:
@@ -64,13 +64,7 @@ def with_gradient(value: Tensor, *slopes: tuple[Tensor, Tensor]) -> Tensor:
 
 def dirichlet_kl(concentration: Tensor, prior: Tensor) -> Tensor:
     """KL from Dirichlet rows to their prior, summed. A Beta is a Dirichlet with two columns."""
-
-    def log_normaliser(c: Tensor) -> Tensor:
-        return c.lgamma().sum(-1) - c.sum(-1).lgamma()
-
-    shared = prior.ndim == 2 and prior.stride(0) == 0  # one row that a plate has expanded
-    q, p = concentration.double(), (prior[:1] if shared else prior).double()
-    return total(log_normaliser(p) - log_normaliser(q) + ((q - p) * expected_log(q)).sum(-1))
+    return DIRICHLET.divergence(concentration, prior)
 
 
 def later_sums(values: Tensor) -> Tensor:
@@ -88,33 +82,6 @@ def margin_slopes(weights: Tensor, margins: Tensor, log_stop: Tensor, log_pass: 
     log_density = log_normal_density(margins)
     stopping, passing = exp(log_density - log_stop), exp(log_density - log_pass)
     return weights[..., :-1] * stopping - later_sums(weights) * passing
-
-
-class ThresholdTerm(NamedTuple):
-    value: Tensor  #: -KL(q || p), summed over layers
-    slope: Tensor  #: (T-1,) E d ln p / d threshold
-    curvature: Tensor  #: (T-1,) -E d^2 ln p / d threshold^2, kept positive
-
-
-def threshold_term(prior: Any, loc: Tensor, scale: Tensor) -> ThresholdTerm:
-    """Gaussian thresholds against any prior density, by Gauss-Hermite quadrature."""
-    nodes, weights = _hermite(loc.device)
-    log_prior = weights * prior.log_prob(loc + scale * nodes)
-    entropy = total(scale.log() + 0.5 * math.log(2 * math.pi * math.e))
-    with torch.no_grad():  # Stein's identities give the derivatives from the same values
-        slope = (log_prior * nodes).sum(0) / scale
-        curvature = -(log_prior * (nodes.square() - 1)).sum(0) / scale.square()
-    return ThresholdTerm(
-        total(log_prior) + entropy, slope.float(), curvature.float().clamp(min=1e-3)
-    )
-
-
-@cache
-def _hermite(device: torch.device) -> tuple[Tensor, Tensor]:
-    nodes, weights = np.polynomial.hermite_e.hermegauss(16)
-    return torch.tensor(nodes, device=device)[:, None], torch.tensor(
-        weights / weights.sum(), device=device
-    )[:, None]
 
 
 def layer_precisions(design: Tensor, curvature: Tensor, threshold_curvature: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dpyseg.guides import ThesisGuide
 from dpyseg.guides.thesis import marginal_margins
+from dpyseg.guides.thresholds import threshold_term
 from dpyseg.inference.bounds.terms import (
     Assignment,
     RegionBound,
@@ -19,7 +20,6 @@ from dpyseg.inference.bounds.terms import (
     exp,
     layer_precisions,
     margin_slopes,
-    threshold_term,
     total,
 )
 from dpyseg.models.distributions import log_stick_weights
@@ -71,7 +71,7 @@ def thesis_bound(guide: ThesisGuide, image: ImageStructure, log_likelihood: Tens
             [Assignment(*p) for p in zip(current, best.q, kinds, strict=True)], best.probs
         )
 
-    return RegionBound(terms, responsibilities, step)
+    return RegionBound(terms, responsibilities, step, lambda: responsibilities[None])
 
 
 def _threshold_crossings(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpyseg.inference.bounds.categories import EMPTY, SharedFactors
+from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.minibatch.local_step import ImageStatistics
 from dpyseg.inference.search.category_moves import FULL_SWEEPS, RegionMixture
 from dpyseg.preprocessing.checks import make_plain
@@ -78,7 +78,7 @@ class TrainingState:
         shared, regions = self.shared.towards(optimum, schedule.step_size(number)), {**self.regions}
         for index, image in zip(schedule.batch(number)[1], batch, strict=True):
             if index in regions:
-                regions[index] = image.regions[image.regions.sum(1) > EMPTY]
+                regions[index] = image.regions[shared.occupied(image.regions)]
         if (number + 1) % BATCHES_BETWEEN_MOVES == 0 or number + 1 == schedule.batches:
             mixture = _mixture(self.prior, regions, truncation, schedule)
             settled = mixture.settle(mixture.given(shared).probs, FULL_SWEEPS)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpyseg.guides.base import prior_concentration
 from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.bounds.elbo import FastELBO
 from dpyseg.inference.bounds.natural_gradient import NaturalGradient
@@ -34,7 +33,7 @@ class ImageStatistics(NamedTuple):
     """What one image tells the shared factors."""
 
     elbo: float  #: the image's own terms
-    regions: Tensor  #: (T, V) weighted counts of each region, the histograms side by side
+    regions: Tensor  #: (T, S) weighted statistics of each region, the likelihoods side by side
 
 
 def check_shareable(model: Program, data: Data) -> Structure:
@@ -43,20 +42,29 @@ def check_shareable(model: Program, data: Data) -> Structure:
         raise ValueError(f"a collection needs HPY(...) or MultiImageDPY(...), not {model!r}")
     with isolated():
         structure = structure_of(model, data)
-    for reason in structure.fallback_reasons + ["it has Learned settings"] * structure.learned:
+    reasons = {
+        "it has Learned settings": structure.params,
+        "it has hyperpriors": structure.hyperparameters,
+        "it has a likelihood that is not conjugate, or added sites": structure.gradient_sites,
+        "it has terms on the labels of single superpixels": any(
+            i.potentials for i in structure.images
+        ),
+        "it has terms for one image": any(term.image is not None for term in model.label_terms),
+    }
+    for reason in structure.fallback_reasons + [why for why, found in reasons.items() if found]:
         raise ValueError(f"this model cannot be fitted image by image, as {reason}: use dpyseg.fit")
     return structure
 
 
-def shared_prior(model: HierarchicalModel, structure: Structure, totals: Tensor) -> SharedFactors:
-    """The priors of the shared factors, given the (V,) weighted counts of the whole collection."""
-    prior = SharedFactors.of(structure, prior_concentration)
-    words = torch.cat([model.appearance.prior(x).concentration for x in totals.split(prior.sizes)])
-    return replace(prior, words=words.double().expand_as(prior.words))
+def shared_prior(structure: Structure, totals: Tensor) -> SharedFactors:
+    """The priors of the shared factors, given the (S,) statistics of the whole collection."""
+    prior = SharedFactors.of(structure)
+    parts: list = [own.natural_of(own.prior(x)) for own, x in prior.blocks.split(totals)]
+    return replace(prior, appearance=torch.cat(parts).double().expand_as(prior.appearance))
 
 
 def first_regions(model: HierarchicalModel, data: Data, seed: int) -> Tensor:
-    """(M, V): the weighted counts of an image's regions, before there are any categories."""
+    """(M, S): the statistics of an image's regions, before there are any categories."""
     image = check_shareable(model, data).images[0]
     return _pooled(image, _first_labels(image, data[0].graph, seed))
 
@@ -83,11 +91,12 @@ def fit_locally(model: HierarchicalModel, shared: SharedFactors, data: Data, see
 def local_statistics(
     model: HierarchicalModel, shared: SharedFactors, data: Data, seed: int
 ) -> ImageStatistics:
-    run = fit_locally(model, shared, data, seed)
+    run, structure = fit_locally(model, shared, data, seed), structure_of(model, data)
     with seeded(seed):
-        responsibilities = beliefs(run)[0][0]
-    counts = Evidence.of(structure_of(model, data).images[0]).counts
-    return ImageStatistics(run.level, torch.from_numpy(responsibilities.T @ counts).float())
+        responsibilities = beliefs(run, structure)[0][0]
+    evidence = structure.images[0].evidence
+    regions = torch.from_numpy(responsibilities).double().T @ evidence.double()
+    return ImageStatistics(run.level, regions.to(evidence))
 
 
 def _first_labels(image: ImageStructure, graph: Graph, seed: int) -> np.ndarray:
@@ -96,4 +105,4 @@ def _first_labels(image: ImageStructure, graph: Graph, seed: int) -> np.ndarray:
 
 
 def _pooled(image: ImageStructure, labels: np.ndarray) -> Tensor:
-    return torch.from_numpy(Evidence.of(image).pooled(labels).counts).float()
+    return Evidence.of(image).pooled(labels).statistics.to(image.evidence.dtype)

@@ -1,7 +1,7 @@
 """How many categories there are: merge, delete and birth moves, judged by the ELBO.
 
 With the labels' responsibilities held, an image enters the bound on categories only through the
-weighted counts of its regions. What is left is the ELBO of a mixture over those regions.
+weighted statistics of its regions. What is left is the ELBO of a mixture over those regions.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpyseg.guides.base import prior_concentration
 from dpyseg.guides.segmentation import expected_log_weights
-from dpyseg.inference.bounds.categories import EMPTY, SharedFactors
+from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.bounds.terms import exp, total
 from dpyseg.inference.search.grouping import Evidence
 from dpyseg.models.tracing.structure import Structure
@@ -35,13 +34,13 @@ class RegionMixture:
     """The regions of a sample of images, each of which stands for `scale` of the collection."""
 
     prior: SharedFactors
-    regions: Tensor  #: (M, V) weighted counts
+    regions: Tensor  #: (M, S) weighted statistics
     empty: int  #: the regions of those images that have no superpixels
     scale: float
 
     def initial(self, rng: np.random.Generator) -> State:
         """Every category in use, by k-means."""
-        size = len(self.prior.words)
+        size = len(self.prior.appearance)
         clusters = torch.from_numpy(self._evidence(self.regions).kmeans(size, rng))
         return self.settle(torch.eye(size, dtype=torch.float32)[clusters], FULL_SWEEPS)
 
@@ -91,20 +90,20 @@ class RegionMixture:
 
     def _merges(self, probs: Tensor, used: Tensor) -> Iterator[Tensor]:
         """Pairs of categories, in the order of what merging adds to the marginal likelihood."""
-        pooled = self._evidence(self.scale * probs[:, used].T @ self.regions)
+        pooled = self._evidence(self.scale * probs[:, used].T.to(self.regions) @ self.regions)
         first, second = np.triu_indices(len(used), 1)
-        alone = pooled.log_marginal(pooled.counts)
-        together = pooled.log_marginal(pooled.counts[first] + pooled.counts[second])
+        alone = pooled.log_marginal(pooled.statistics)
+        together = pooled.log_marginal(pooled.statistics[first] + pooled.statistics[second])
         gains = together - alone[first] - alone[second]
-        for pair in np.argsort(-gains)[:MERGES]:
+        for pair in np.argsort(-gains.numpy())[:MERGES]:
             kept, gone = used[first[pair]], used[second[pair]]
             merged = probs.clone()
             merged[:, kept] += merged[:, gone]
             merged[:, gone] = 0
             yield merged
 
-    def _evidence(self, counts: Tensor) -> Evidence:
-        return Evidence(counts.double().numpy(), self.prior.words[0].numpy(), self.prior.sizes)
+    def _evidence(self, statistics: Tensor) -> Evidence:
+        return Evidence(statistics.double(), self.prior.appearance[0], self.prior.blocks)
 
 
 def moved_categories(
@@ -112,13 +111,12 @@ def moved_categories(
 ) -> dict[str, Tensor]:
     """The parameters that the moves change in a fit of all images at once. Empty if none helps.
 
-    For each image, `regions` holds (T, V) weighted counts and `probs` the (T, K) q(category).
+    For each image, `regions` holds (T, S) statistics and `probs` the (T, K) q(category).
     """
-    table = torch.cat(list(regions)).cpu()
-    occupied = table.sum(1) > EMPTY
+    table, prior = torch.cat(list(regions)).cpu(), SharedFactors.of(structure)
+    occupied = prior.occupied(table)
     if not occupied.any():
         return {}
-    prior = SharedFactors.of(structure, prior_concentration)
     mixture = RegionMixture(prior, table[occupied], int((~occupied).sum()), scale=1)
     settled = mixture.settle(torch.cat(list(probs)).cpu()[occupied], FULL_SWEEPS)
     found = mixture.search(settled, np.random.default_rng(seed))

@@ -1,52 +1,62 @@
-"""Grouping superpixels or regions by their histograms alone."""
+"""Grouping superpixels or regions by their counts and values alone."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from scipy.special import gammaln
+from torch import Tensor
 
-from dpyseg.guides.base import prior_concentration
-from dpyseg.models.tracing.structure import ImageStructure
+from dpyseg.models.likelihoods.base import Blocks
+from dpyseg.models.likelihoods.gaussian import Gaussian
+from dpyseg.models.tracing.structure import Cuts, ImageStructure
 from dpyseg.preprocessing.clustering import kmeans, nearest
+from dpyseg.preprocessing.exclusion import lazy_property
 
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """The weighted histograms of M items, side by side, and the Dirichlet prior of each word."""
+    """The weighted statistics of M items, and the natural parameters of a class's prior."""
 
-    counts: np.ndarray  #: (M, V)
-    prior: np.ndarray  #: (V,)
-    sizes: tuple[int, ...]  #: the number of words in each histogram
+    statistics: Tensor  #: (M, S), in float64
+    prior: Tensor  #: (S,)
+    blocks: Blocks
+    cuts: tuple[Cuts, ...] = ()  #: what it costs to part pairs of items
 
     @classmethod
     def of(cls, image: ImageStructure) -> "Evidence":
-        prior = torch.cat([prior_concentration(h.appearance).mean(0) for h in image.histograms])
-        counts, means = (x.detach().cpu().double().numpy() for x in (image.evidence, prior))
-        return cls(counts, means, image.vocabulary_sizes)
+        """A Gaussian stands in for each likelihood that is not conjugate."""
+        parts = [(own.likelihood, own.evidence, own.prior.mean(0)) for own in image.observations]
+        others = [(s.value, getattr(s.prior, "weight", 1.0)) for s in image.other_observations]
+        for table, weight in others or [(0 * image.labels.value, 1.0)] * (not parts):
+            statistics = weight * (own := Gaussian()).statistics(_tamed(table), table)
+            parts.append((own, statistics, own.natural_of(own.prior(statistics.sum(0)))))  # type: ignore[arg-type]
+        likelihoods, tables, priors = zip(*parts, strict=True)
+        statistics, prior = (torch.cat(x, -1).detach().cpu().double() for x in (tables, priors))
+        blocks = Blocks(likelihoods, tuple(map(len, priors)))
+        return cls(statistics, prior, blocks, tuple(image.cuts))
 
-    def like(self, counts: np.ndarray) -> "Evidence":
-        return replace(self, counts=counts)
+    def like(self, statistics: Tensor) -> "Evidence":
+        return replace(self, statistics=statistics)
 
     def pooled(self, labels: np.ndarray) -> "Evidence":
         """The evidence of each group."""
-        sums = np.zeros((labels.max() + 1, self.counts.shape[1]))
-        np.add.at(sums, labels, self.counts)
-        return self.like(sums)
+        sums = self.statistics.new_zeros(labels.max() + 1, len(self.prior))
+        sums.index_add_(0, torch.from_numpy(labels).long(), self.statistics)
+        return replace(self, statistics=sums, cuts=())
 
     def kmeans(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """(M,) clusters by Hellinger distance, numbered from 0 with none empty."""
-        points = np.sqrt(self.counts / self.counts.sum(1, keepdims=True).clip(min=1e-12))
+        """(M,) clusters, numbered from 0 with none empty."""
+        points = self.blocks.profile(self.statistics, self.prior).numpy()
         return np.unique(nearest(points, kmeans(points, count, rng)), return_inverse=True)[1]
 
-    def log_marginal(self, counts: np.ndarray) -> np.ndarray:
-        """ln p(counts | one appearance for them all), without the multinomial coefficients."""
-        starts = np.cumsum((0, *self.sizes[:-1]))
+    def log_marginal(self, statistics: Tensor) -> Tensor:
+        """ln p(data | one appearance for it all), up to terms that no grouping changes."""
+        return self.blocks.log_normaliser(self.prior + statistics) - self._prior_normaliser
 
-        def log_beta(c: np.ndarray) -> np.ndarray:
-            return gammaln(c).sum(-1) - gammaln(np.add.reduceat(c, starts, -1)).sum(-1)
-
-        return log_beta(self.prior + counts) - log_beta(self.prior)
+    @lazy_property
+    def _prior_normaliser(self) -> Tensor:
+        return self.blocks.log_normaliser(self.prior)
 
     def merged(self, labels: np.ndarray, group_cost: float | None = None) -> np.ndarray:
         """Merge the best pair of groups for as long as that makes the data more probable.
@@ -54,24 +64,38 @@ class Evidence:
         Each group costs `group_cost` nats or, with None, what a Dirichlet process charges.
         """
         labels = np.unique(labels, return_inverse=True)[1]
-        counts, sizes = self.pooled(labels).counts, np.bincount(labels).astype(float)
+        sums, sizes = self.pooled(labels).statistics, np.bincount(labels).astype(float)
 
-        def score(counts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-            log_prior = gammaln(sizes) if group_cost is None else -group_cost
-            return self.log_marginal(counts) + log_prior
+        def score(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            """Of each pair of groups as one. A group that is paired with itself stays as it is."""
+            other = (first != second).astype(float)
+            together = sums[first] + torch.from_numpy(other[:, None]) * sums[second]
+            size = sizes[first] + other * sizes[second]
+            log_prior = gammaln(size) if group_cost is None else -group_cost
+            return self.log_marginal(together).numpy() + log_prior
 
-        def gains_with(a: int) -> np.ndarray:
-            row = score(counts + counts[a], sizes + sizes[a]) - scores - scores[a]
-            return np.where(alive & (np.arange(len(row)) != a), row, -np.inf)
+        scores, bonds = np.zeros((2, len(sizes), len(sizes)))
+        for ends, costs in self.cuts:
+            np.add.at(bonds, tuple(labels[ends.cpu().numpy()]), costs.cpu().numpy())
+        bonds, alive = bonds + bonds.T, np.arange(len(sizes))
+        first, second = np.triu_indices(len(sizes))
+        while True:
+            scores[first, second] = scores[second, first] = score(first, second)
+            alone = scores.diagonal()[alive]
+            gains = np.triu((scores + bonds)[np.ix_(alive, alive)] - alone - alone[:, None], 1)
+            if gains.max() <= 0:
+                return np.unique(labels, return_inverse=True)[1]
+            kept, gone = alive[[*divmod(int(gains.argmax()), len(alive))]]
+            labels[labels == gone], alive = kept, alive[alive != gone]
+            for table in (sums, sizes, bonds, bonds.T):
+                table[kept] += table[gone]
+            first, second = np.full_like(alive, kept), alive
 
-        scores, alive = score(counts, sizes), np.ones(len(sizes), bool)
-        gains = np.stack([gains_with(a) for a in range(len(sizes))])
-        while gains.max() > 0:
-            a, b = divmod(int(gains.argmax()), len(gains))
-            labels[labels == b], alive[b] = a, False
-            counts[a] += counts[b]
-            sizes[a] += sizes[b]
-            scores[a] = score(counts[a], sizes[a])
-            gains[b] = gains[:, b] = -np.inf
-            gains[a] = gains[:, a] = gains_with(a)
-        return np.unique(labels, return_inverse=True)[1]
+
+def _tamed(table: Tensor) -> Tensor:
+    """(N, D) columns with their outliers clipped, and on a log scale if they are counts."""
+    columns = table.detach().reshape(len(table), -1).float()
+    if columns.min() >= 0 and not columns.frac().any():
+        return columns.log1p()
+    ordered, tail = columns.sort(0).values, len(columns) // 30
+    return columns.clamp(ordered[tail], ordered[-1 - tail])

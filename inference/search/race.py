@@ -5,19 +5,24 @@ from typing import Any
 
 import pyro
 import torch
+from torch import Tensor
 
 from dpyseg.guides import DPYGuide, Guide
+from dpyseg.guides.hyperparameters import LOC, SCALE_TRIL
+from dpyseg.inference.bounds.categories import pooled
 from dpyseg.inference.bounds.elbo import FastELBO
 from dpyseg.inference.bounds.natural_gradient import NaturalGradient
 from dpyseg.inference.measuring import beliefs
 from dpyseg.inference.options import Options
-from dpyseg.inference.run import Run
+from dpyseg.inference.run import Run, empty_store
 from dpyseg.inference.search.category_moves import moved_categories
-from dpyseg.inference.search.initial_params import initial_params
+from dpyseg.inference.search.initial_params import believing
 from dpyseg.inference.search.starts import Labelling, simplified
-from dpyseg.models.tracing.reading import structure_of
-from dpyseg.models.tracing.structure import Program, Structure
+from dpyseg.models.tracing.structure import Program, Structure, reread
 from dpyseg.preprocessing.data import Data
+
+#: A labelling, or the parameters of a guide.
+Start = Labelling | Mapping[str, Tensor]
 
 #: After so many steps, starts more than so many nats per superpixel behind the best are dropped.
 PRUNING_SCHEDULE = ((5, 0.04), (9, 0.01))
@@ -25,41 +30,49 @@ PRUNING_SCHEDULE = ((5, 0.04), (9, 0.01))
 DPY_PRUNING_SCHEDULE, DPY_STEP_SIZE = ((3, 0.04), (6, 0.005)), 0.7
 STEPS = 300
 SIMPLIFICATIONS = 3
-FIRST_LOG_STEP = 0.5  # the first step in the logarithm of a learned kernel setting
+FIRST_JUMP = 0.5  # in a kernel's setting, on the real line
 
 
 class Search:
     """Natural-gradient runs of one model on one data set."""
 
-    def __init__(self, model: Program, data: Data, options: Options) -> None:
-        self.model, self.data, self.structure = model, data, structure_of(model, data)
+    def __init__(self, model: Program, data: Data, structure: Structure, options: Options) -> None:
+        self.model, self.data, self.structure = model, data, structure
         self.options, self.steps = options, options.steps or STEPS
         self.runs: list[Run] = []
-        self._kernel_settings = _kernel_settings(self.structure)
 
-    def best(self, starts: list[Guide], simplify: bool) -> Run:
-        winner = self._race([self._run(guide) for guide in starts])
+    def best(self, guide: Guide, starts: list[Start], simplify: bool) -> Run:
+        winner = self._race([self._run(guide, start) for start in starts])
+        if self.structure.learned_numbers and len(starts) > 1 and winner.converged:
+            # The first race was judged at the initial values, which should not decide the result.
+            winner = self._race([winner, *(self._challenger(winner, start) for start in starts)])
         for _ in range(SIMPLIFICATIONS if simplify and winner.converged else 0):
-            found = Labelling.likeliest(*beliefs(winner))
-            start = simplified(self.structure, self.data, found)
+            found = Labelling.likeliest(*beliefs(winner, self.structure))
+            start = simplified(self._centred(winner), self.data, found)
             if not start.simpler_than(found):
                 break
-            previous, winner = winner, self._race([winner, self._challenger(winner, start, {})])
+            previous, winner = winner, self._race([winner, self._challenger(winner, start)])
             if winner is previous:
                 break
         if simplify and winner.converged and _shares_all_appearances(self.structure):
             winner = self._move_categories(winner)
-        for name in self._kernel_settings:
-            winner = self._search_setting(winner, name)
+        for name in self._kernel_settings(winner):
+            winner = self._jump(winner, name)
         return winner
 
-    def _run(self, guide: Guide) -> Run:
-        step_size = DPY_STEP_SIZE if isinstance(guide, DPYGuide) else 0.5
-        optim, options = NaturalGradient(step_size, stiff=self._kernel_settings), self.options
-        loss = FastELBO(optim, approximate=bool(self.structure.fallback_reasons))
+    def _run(self, guide: Guide, start: Start, kept: Any = None, store: Any = None) -> Run:
+        store = store or empty_store()
+        guide = started(guide, self.data, start, kept or {}, store)
+        optim = NaturalGradient(DPY_STEP_SIZE if isinstance(guide, DPYGuide) else 0.5)
+        loss, options = FastELBO(optim, approximate=True, structure=self.structure), self.options
         run = Run(self.model, guide, self.data, optim, loss, options.tolerance, options.callback)
+        run.store = store
         self.runs.append(run)
         return run
+
+    def _centred(self, run: Run) -> Structure:
+        with run.scope(), torch.no_grad():
+            return run.guide.centred(self.data, self.structure)
 
     def _race(self, runs: list[Run]) -> Run:
         size = max(self.data.size, 1000)  # small problems are cheap to see through
@@ -73,25 +86,35 @@ class Search:
 
     def _move_categories(self, winner: Run) -> Run:
         """Try merging, deleting and splitting categories, while the regions stay as they are."""
-        responsibilities, probs = ([*map(torch.from_numpy, group)] for group in beliefs(winner))
-        with winner.scope():
-            structure = structure_of(self.model, self.data)
-        pairs = zip(responsibilities, structure.images, strict=True)
-        regions = [own.T @ image.evidence.detach().cpu() for own, image in pairs]
+        found, structure = beliefs(winner, self.structure), self._centred(winner)
+        responsibilities, probs = ([*map(torch.from_numpy, group)] for group in found)
+        regions = [
+            pooled(*pair).cpu() for pair in zip(responsibilities, structure.images, strict=True)
+        ]
         if moved := moved_categories(structure, regions, probs, self.options.seed):
             params = winner.fitted()["params"] | moved
-            return self._race([winner, self._challenger(winner, params, {})])
+            return self._race([winner, self._challenger(winner, params)])
         return winner
 
-    def _search_setting(self, winner: Run, name: str) -> Run:
-        """Search along one of the kernel's settings.
+    def _kernel_settings(self, run: Run) -> list[str]:
+        """The hyperparameters that the layers' basis depends on."""
+        here, names = self._centred(run), []
+        basis = here.images[0].basis
+        for name in [*here.hyperparameters, *here.learned_numbers] if basis else []:
+            with run.scope(), torch.no_grad():
+                value = here.sites[name].value if name in here.sites else pyro.param(name)
+                there = reread(self.model, self.data, here, {name: 0.999 * value}).images[0].basis
+            names += [name] if basis and there and not basis.loadings.equal(there.loadings) else []
+        return names
 
-        Fitted layers hold such a setting where it is: any change moves every border at once, so
-        gradients creep. Refitting the same labels under another value does not.
+    def _jump(self, winner: Run, name: str) -> Run:
+        """Refit the same labels under other values of one of the kernel's settings.
+
+        Sharp borders hold such a setting where it is, even against Newton's steps.
         """
-        shift, misses = FIRST_LOG_STEP, 0
+        shift, misses = FIRST_JUMP, 0
         while misses < 4 and winner.converged:
-            found = Labelling.likeliest(*beliefs(winner))
+            found = Labelling.likeliest(*beliefs(winner, self.structure))
             challenger = self._challenger(winner, found, {name: shift})
             challenger.advance(self.steps)
             if challenger.level > winner.level:
@@ -101,37 +124,43 @@ class Search:
                 shift *= -1 if misses % 2 else -0.4
         return winner
 
-    def _challenger(self, winner: Run, start: Labelling | dict, shifts: Mapping[str, float]) -> Run:
-        """A run from a new start that inherits the winner's learned hyperparameters, shifted."""
-        assert isinstance(winner.guide, Guide)
+    def _challenger(self, winner: Run, start: Start, shifts: Mapping[str, float] = {}) -> Run:
+        """A run from a new start that inherits the winner's hyperparameters, shifted."""
         learned = {
             name: (value.detach() + shifts.get(name, 0.0)).requires_grad_()
             for name, value in winner.store["params"].items()
             if not name.startswith(winner.guide.prefix)
         }
         constraints = {name: winner.store["constraints"][name] for name in learned}
-        store: Any = {"params": learned, "constraints": constraints}
-        if isinstance(start, Labelling):
-            with pyro.get_param_store().scope(store):
-                start = initial_params(structure_of(self.model, self.data), start)
-        run = self._run(winner.guide.starting_at(start))
-        run.store = store
+        fitted = winner.fitted()["params"] if self.structure.hyperparameters else {}
+        kept = {name: fitted[name] for name in (LOC, SCALE_TRIL) if name in fitted}
+        if LOC in kept:
+            moves = [shifts.get(name, 0.0) for name in self.structure.hyperparameters]
+            kept[LOC] = kept[LOC] + kept[LOC].new_tensor(moves)
+        run = self._run(winner.guide, start, kept, {"params": learned, "constraints": constraints})
+        assert isinstance(run.optim, NaturalGradient)
+        # They move again only if this run takes the lead.
+        run.optim.hyperparameters.settled_below = winner.level
         return run
+
+
+def started(
+    guide: Guide, data: Data, start: Start, kept: Mapping[str, Tensor], store: Any
+) -> Guide:
+    """A guide at a start, for a model whose own parameters are those in `store`."""
+    if not isinstance(start, Labelling):
+        return guide.starting_at(start)
+    scratch: Any = {part: dict(entries) for part, entries in store.items()}
+    with pyro.get_param_store().scope(scratch):
+        return believing(guide, data, start, kept)
 
 
 def _shares_all_appearances(structure: Structure) -> bool:
     """Whether this is a plain hierarchy, in which every image observes the same categories."""
-    return bool(structure.category_sticks and not structure.fallback_reasons) and all(
-        [h.appearance for h in image.histograms] == structure.appearances
+    sites = list(structure.appearances)
+    given = any(site.observed for site in sites)
+    return bool(structure.category_sticks and not (structure.fallback_reasons or given)) and all(
+        [each.appearance for each in image.observations] == sites
+        and not (image.random_terms or (image.categories and image.categories.observed))
         for image in structure.images
     )
-
-
-def _kernel_settings(structure: Structure) -> list[str]:
-    """The names of the scalar parameters that the layers' basis depends on."""
-    basis = structure.images[0].basis
-    params = {name: p for name, p in pyro.get_param_store().named_parameters() if p.numel() == 1}
-    if basis is None or not basis.loadings.requires_grad or not params:
-        return []
-    slopes = torch.autograd.grad(basis.loadings.sum(), list(params.values()), allow_unused=True)
-    return [name for name, slope in zip(params, slopes, strict=True) if slope is not None]

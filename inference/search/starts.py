@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from dpyseg.inference.search.grouping import Evidence
+from dpyseg.inference.search.known_labels import respecting
 from dpyseg.models.tracing.structure import ImageStructure, Structure
 from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.graph import Graph
@@ -82,22 +84,35 @@ def find_labellings(
         if not image.labels.prior.support.check(image.labels.value).all():
             raise ValueError(f"{image.labels.name!r} must be whole numbers below {image.size}")
         return [image.labels.value.long().cpu().numpy()]
-    evidence = Evidence.of(image)
+    found = _candidates(image, graph, strategy, rng)
+    if not image.potentials:
+        return found
+    apart = respecting(image, graph, found[len(found) // 2], spread=False)
+    return [*(respecting(image, graph, each) for each in found), apart]
+
+
+def _candidates(
+    image: ImageStructure, graph: Graph, strategy: str, rng: np.random.Generator
+) -> list[np.ndarray]:
+    evidence, spatial = Evidence.of(image), bool(image.basis or image.cuts)
     if strategy == "kmeans":
         return [by_area(evidence.kmeans(image.size, rng), graph.areas)]
     contours = []
-    if strategy == "contours" or (strategy == "auto" and image.basis and graph.contours.any()):
+    if strategy == "contours" or (strategy == "auto" and spatial and graph.contours.any()):
         # Stronger evidence supports smaller regions, so it starts from finer cuts.
-        detail = evidence.counts.sum(1).mean() / len(image.histograms)
+        detail = float(evidence.blocks.draw_count(evidence.statistics).mean()) / len(
+            evidence.blocks.sizes
+        )
         zoom = np.clip((USUAL_DETAIL / max(detail, 1e-9)) ** 0.35, 0.6, 1.7)
         contours = contour_starts(graph, image.size, tuple(zoom * t for t in CONTOUR_THRESHOLDS))
         # Under a contour kernel, starts from appearance find higher ELBOs and worse segments.
         if strategy == "contours" or (image.basis and image.basis.uses_contours):
             return contours
     views = [evidence]
-    if image.basis is not None:  # neighbours probably share a region, and so can pool their counts
+    if spatial:  # neighbours probably share a region, and so can pool their evidence
         neighbours = graph.adjacency(np.ones(len(graph.edges)))
-        views.append(evidence.like(evidence.counts + neighbours @ evidence.counts / 2))
+        around = torch.from_numpy(neighbours @ evidence.statistics.numpy())
+        views.append(evidence.like(evidence.statistics + around / 2))
     clusterings = [view.kmeans(min(image.size, MOST_CLUSTERS), rng) for view in views]
     labellings = [evidence.merged(labels) for labels in clusterings]
     labellings.append(evidence.merged(clusterings[-1], LAYER_COST))
@@ -125,6 +140,12 @@ def with_categories(
     site = structure.images[0].categories
     if site is None:
         return Labelling(list(labels))
+    if all(image.categories and image.categories.observed for image in structure.images):
+        sites: list = [image.categories for image in structure.images]
+        pairs = zip(sites, labels, strict=True)
+        return Labelling(
+            list(labels), [s.value[: own.max() + 1, 0].cpu().numpy() for s, own in pairs]
+        )
     regions, ends = _all_regions(structure, labels)
     categories = regions.kmeans(site.prior.size, rng)
     categories = regions.merged(categories) if merge else categories
@@ -138,11 +159,11 @@ def simplified(structure: Structure, data: Data, found: Labelling) -> Labelling:
         # A region that the contours enclose needs little from its layer.
         cost = None if image.basis is None else LAYER_COST * (not image.basis.uses_contours)
         merged = Evidence.of(image).merged(own, cost)
-        labels.append(by_area(merged, scene.graph.areas))
+        labels.append(respecting(image, scene.graph, by_area(merged, scene.graph.areas)))
     if found.categories is None:
         return Labelling(labels)
     inherited = [  # each new region takes the category of most of its superpixels
-        [np.bincount(categories[old[new == region]]).argmax() for region in range(new.max() + 1)]
+        [np.bincount(categories[old[new == n]], minlength=1).argmax() for n in range(new.max() + 1)]
         for categories, old, new in zip(found.categories, found.labels, labels, strict=True)
     ]
     regions, ends = _all_regions(structure, labels)
@@ -155,5 +176,5 @@ def _all_regions(structure: Structure, labels: Sequence[np.ndarray]) -> tuple[Ev
     pooled = [
         Evidence.of(image).pooled(own) for image, own in zip(structure.images, labels, strict=True)
     ]
-    counts = [evidence.counts for evidence in pooled]
-    return pooled[0].like(np.concatenate(counts)), np.cumsum([len(rows) for rows in counts])[:-1]
+    tables = [evidence.statistics for evidence in pooled]
+    return pooled[0].like(torch.cat(tables)), np.cumsum([len(rows) for rows in tables])[:-1]

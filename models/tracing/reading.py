@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pyro.distributions import Beta, Dirichlet, Independent, Normal, constraints
+import torch
+from pyro.distributions import Beta, Independent, Normal, constraints
 from torch import Tensor
 
 from dpyseg.models.base import Model
@@ -17,18 +18,22 @@ from dpyseg.models.distributions import (
     FirstUnderThreshold,
     GaussianLayer,
     StickBreaking,
-    WordCounts,
 )
+from dpyseg.models.label_terms import IMPOSSIBLE
+from dpyseg.models.likelihoods.base import ConjugateLikelihood
+from dpyseg.models.likelihoods.observing import ClassConditional
 from dpyseg.models.tracing.probing import probe
 from dpyseg.models.tracing.structure import (
-    Histogram,
     ImageStructure,
+    Observation,
     Program,
     Site,
     Structure,
     trace_sites,
 )
 from dpyseg.preprocessing.data import Data
+
+LABEL_PRIORS = (FirstLayer, FirstUnderThreshold, StickBreaking)
 
 
 class _Unrecognised(Exception):
@@ -46,28 +51,28 @@ def structure_of(model: Program, data: Any) -> Structure:
     """
     if data in _STRUCTURES and _STRUCTURES[data][0] is model:
         return _STRUCTURES[data][1]
-    sites, learned = trace_sites(model, data, seed=0)
+    sites, params = trace_sites(model, data, seed=0)
     try:
-        structure = _read(sites, learned, data)
+        structure = _read(sites, params, data)
     except _Unrecognised:
-        objection = "the model is not assembled from dpyseg's parts"
-        return Structure(sites, learned, others=list(sites.values()), fallback_reasons=[objection])
-    if not is_declaration(model):
+        reasons = ["the model is not assembled from dpyseg's parts"]
+        return Structure(sites, params, others=list(sites.values()), fallback_reasons=reasons)
+    if structure.others or not is_declaration(model):
         probe(model, data, structure)
-    elif not learned:
+    if is_declaration(model) and not params:
         _STRUCTURES[data] = model, structure
     return structure
 
 
 def is_declaration(model: Program) -> bool:
     """Whether this is a frozen declaration, run by the collection's own program."""
-    methods = ("__call__", "region_prior", "sample_appearance", "observe")
+    methods = ("__call__", "program", "region_prior", "sample_appearance", "observe")
     return isinstance(model, Model) and all(
         getattr(model, name).__module__.startswith("dpyseg.models.") for name in methods
     )
 
 
-def _read(sites: dict[str, Site], learned: bool, data: Data) -> Structure:
+def _read(sites: dict[str, Site], params: dict[str, int], data: Data) -> Structure:
     by_value = {id(site.value): site for site in sites.values()}
     used = set()
 
@@ -77,51 +82,59 @@ def _read(sites: dict[str, Site], learned: bool, data: Data) -> Structure:
         used.add(by_value[id(value)])
         return by_value[id(value)]
 
-    observations: dict[Site, list[Histogram]] = {}
+    observers: dict[Site, list[Site]] = {
+        source(site.value): []
+        for site in sites.values()
+        if type(site.prior) in LABEL_PRIORS and site.value.ndim == 1
+    }
     for site in sites.values():
-        if type(site.prior) is WordCounts and site.observed:
-            histogram = Histogram(site, source(site.prior.appearance))
-            observations.setdefault(source(site.prior.labels), []).append(histogram)
-            used.add(site)
-    images = [_read_image(labels, found, source) for labels, found in observations.items()]
+        if type(site.prior) is ClassConditional and site.observed:
+            if (labels := source(site.prior.labels)) not in observers:
+                raise _Unrecognised
+            observers[labels].append(site)
+    images = [_read_image(labels, found, source) for labels, found in observers.items()]
     if not images or [i.labels.value.shape for i in images] != [(len(scene),) for scene in data]:
         raise _Unrecognised
     if len({(type(image.labels.prior), image.categories is None) for image in images}) > 1:
         raise _Unrecognised
     shared = {image.category_sticks for image in images}
-    own = [
-        site for image in images for site in (image.sticks, image.layers, image.categories) if site
-    ]
+    own = [site for i in images for site in (i.sticks, i.layers, i.categories) if site]
     if len(shared) > 1 or len(set(own) | shared) < len(own) + len(shared):
         raise _Unrecognised  # images are tied in some other way than through categories
-    others = [site for site in sites.values() if site not in used]
-    structure = Structure(sites, learned, images, others)
+    used |= {each.site for image in images for each in image.observations}
+    structure = Structure(sites, params, images, [s for s in sites.values() if s not in used])
     structure.fallback_reasons.extend(_departures(structure))
     return structure
 
 
 def _read_image(
-    labels: Site, histograms: list[Histogram], source: Callable[[Tensor], Site]
+    labels: Site, observers: list[Site], source: Callable[[Tensor], Site]
 ) -> ImageStructure:
-    indices = [histogram.site.prior.categories for histogram in histograms]
+    indices = [site.prior.categories for site in observers] or [None]
     if any(index is not indices[0] for index in indices):
         raise _Unrecognised
     categories = None if indices[0] is None else source(indices[0])
-    shared = categories and _sticks_of(categories, source)
-    prior = labels.prior
-    if type(prior) is FirstLayer:
-        layers, basis = source(prior.weights), prior.basis
-    elif type(prior) is FirstUnderThreshold:
-        layers = source(prior.layers)
-        if type(layers.prior) is not GaussianLayer:
-            raise _Unrecognised
-        basis = layers.prior.basis
+    observations = [
+        Observation.of(site, source(site.prior.parameters["appearance"]))
+        for site in observers
+        if isinstance(site.prior.likelihood, ConjugateLikelihood)
+    ]
+    prior, layers = labels.prior, None
+    if type(prior) is StickBreaking:
+        sticks = _sticks_of(labels, source)
     else:
-        return ImageStructure(labels, histograms, categories, shared, _sticks_of(labels, source))
-    thresholds = source(prior.thresholds)
-    if not (_unbounded(thresholds) and _unbounded(layers)):
-        raise _Unrecognised  # a Gaussian guide would leave the prior's support
-    return ImageStructure(labels, histograms, categories, shared, thresholds, layers, basis)
+        layers = source(prior.weights if type(prior) is FirstLayer else prior.layers)
+        sticks = source(prior.thresholds)
+        if type(prior) is not FirstLayer and type(layers.prior) is not GaussianLayer:
+            raise _Unrecognised
+        if not (_unbounded(sticks) and _unbounded(layers)):
+            raise _Unrecognised  # a Gaussian guide would leave the prior's support
+    shared = categories and _sticks_of(categories, source)
+    image = ImageStructure(labels, observations, categories, shared, sticks, layers)
+    if labels.observed:
+        each = torch.arange(image.size, device=labels.value.device)
+        image.potentials.append(IMPOSSIBLE * (labels.value[:, None] != each))
+    return image
 
 
 def _sticks_of(choice: Site, source: Callable[[Tensor], Site]) -> Site | None:
@@ -142,15 +155,17 @@ def _is_white(prior: Any) -> bool:
 
 def _departures(structure: Structure) -> Iterator[str]:
     """The ways in which a recognised model differs from what the fast ELBO computes."""
-    observations = {histogram.site for image in structure.images for histogram in image.histograms}
+    continuous = [site for image in structure.images for site in (image.sticks, image.layers)]
+    explicit = [i.labels for i in structure.images if type(i.labels.prior) is FirstUnderThreshold]
     for site in structure.sites.values():
-        if site in structure.others:
-            yield f"the model adds the site {site.name!r}"
-        elif site.observed and site not in observations:
+        if site.observed and site in (*continuous, *explicit, structure.category_sticks):
             yield f"{site.name!r} is conditioned"
         elif site.reweighted:
             yield f"{site.name!r} is scaled or masked"
-    expected = [(site, type(site.prior) is Dirichlet) for site in structure.appearances]
+    expected = [
+        (site, own.likelihood.natural_of(site.prior) is not None)
+        for site, own in structure.appearances.items()
+    ]
     sticks = [structure.category_sticks]
     for image in structure.images:
         if image.layers is None:

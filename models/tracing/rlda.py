@@ -38,7 +38,7 @@ def _declared(model: RLDA, shape: torch.Size, device: torch.device) -> TopicStru
 
 
 def _read(model: Program, corpus: Corpus) -> TopicStructure | None:
-    sites, learned = trace_sites(model, corpus, seed=0)
+    sites, params = trace_sites(model, corpus, seed=0)
     by_value = {id(site.value): site for site in sites.values()}
     tokens = next((s for s in sites.values() if type(s.prior) is Tokens and s.observed), None)
     sources = [*tokens.prior.layers, tokens.prior.mixtures] if tokens else []
@@ -63,7 +63,7 @@ def _read(model: Program, corpus: Corpus) -> TopicStructure | None:
             for site in known
             if not torch.equal(site.prior.concentration, again[site.name].prior.concentration)
         ]
-    if learned:
+    if params:
         fallback_reasons.append("the model has parameters")
     if mixtures.observed or tokens.value is not corpus.counts:
         fallback_reasons.append("the documents are conditioned on other values")

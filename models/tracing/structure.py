@@ -1,24 +1,27 @@
 """What a model declares, as read from its trace by `dpyseg.models.tracing.reading`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from pyro import poutine
 from pyro.poutine.indep_messenger import CondIndepStackFrame
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from dpyseg.models.basis import Basis
-from dpyseg.models.distributions import log_multinomial_coefficient
 from dpyseg.models.isolation import seeded
+from dpyseg.models.likelihoods.base import Blocks, ConjugateLikelihood
 from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.exclusion import lazy_property
 
 #: A model or a guide, which takes `Data` or a `Corpus`.
 Program = Callable[[Any], Any]
+
+MOST_HYPERPARAMETERS = 8  # a step on them costs about the square of their number in ELBOs
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +38,42 @@ class Site:
 
 
 @dataclass(frozen=True, eq=False)
-class Histogram:
-    """An observed histogram of one image, and the site of its word probabilities."""
+class Observation:
+    """Counts or values of one image under a conjugate likelihood, and their classes' site."""
 
     site: Site
     appearance: Site
+    evidence: Tensor  #: (N, S): the sufficient statistics, times their weight tau
+    constant: Tensor  #: the weighted part of the log density that no parameter touches, summed
+
+    @classmethod
+    def of(cls, site: Site, appearance: Site) -> "Observation":
+        likelihood, own = site.prior.likelihood, site.prior.measurement
+        constant = own.shown(likelihood.log_base(site.value, own.areas)).sum()
+        evidence = own.weight * own.statistics(likelihood, site.value)
+        return cls(site, appearance, evidence, own.weight * constant)
+
+    @property
+    def likelihood(self) -> ConjugateLikelihood:
+        return self.site.prior.likelihood
 
     @lazy_property
-    def constant(self) -> Tensor:
-        """The weighted log multinomial coefficients, summed."""
-        return self.site.prior.weight * log_multinomial_coefficient(self.site.value).sum()
+    def prior(self) -> Tensor:
+        """(K, S) natural parameters. The usual prior stands in for one that is not conjugate."""
+        natural = self.likelihood.natural_of(self.appearance.prior)
+        if natural is None:
+            shipped = next(c for c in type(self.likelihood).__mro__ if "factor_type" in vars(c))
+            usual = shipped.prior(self.likelihood, self.evidence.sum(0))  # type: ignore[attr-defined]
+            natural = self.likelihood.natural_of(usual.expand(self.appearance.prior.batch_shape))
+        assert natural is not None
+        return natural
+
+
+class Cuts(NamedTuple):
+    """Pairs of superpixels, and the nats that it costs to label each pair apart."""
+
+    ends: Tensor  #: (2, E)
+    costs: Tensor  #: (E,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,30 +81,38 @@ class ImageStructure:
     """The sites of one image."""
 
     labels: Site
-    histograms: list[Histogram]
+    observations: list[Observation]
     categories: Site | None = None  #: None if regions have an appearance of their own
     category_sticks: Site | None = None  #: shared by all images; None with a single category
     sticks: Site | None = None  #: thresholds or Beta sticks; None if there is a single region
     layers: Site | None = None  #: weights or explicit layers; None if the prior is not spatial
-    basis: Basis | None = None
-    #: (N, T) log factors that the model's added sites put on each label.
+    #: (N, T) fixed log factors on each label, from added sites and from known labels.
     potentials: list[Tensor] = field(default_factory=list)
+    cuts: list[Cuts] = field(default_factory=list)  #: fixed costs on pairs of labels
+    #: The names of added sites whose density depends on a superpixel's class and on other draws.
+    random_terms: list[str] = field(default_factory=list)
+    other_observations: list[Site] = field(default_factory=list)  #: those of them that hold data
 
     @property
     def size(self) -> int:
         """T, the truncation."""
         return self.labels.prior.size
 
+    @property
+    def basis(self) -> Basis | None:
+        explicit: Any = self.layers and getattr(self.layers.prior, "basis", None)
+        return getattr(self.labels.prior, "basis", explicit)
+
     @lazy_property
     def evidence(self) -> Tensor:
-        """(N, V): the counts of all histograms side by side, each times its weight tau."""
-        sites = [histogram.site for histogram in self.histograms]
-        return torch.cat([site.prior.weight * site.value.float() for site in sites], 1)
+        """(N, S): the evidence of all its observations, side by side."""
+        nothing = self.labels.value.new_zeros(len(self.labels.value), 0, dtype=torch.float32)
+        return torch.cat([nothing, *(each.evidence for each in self.observations)], 1)
 
     @property
-    def vocabulary_sizes(self) -> tuple[int, ...]:
-        """The number of words in each histogram."""
-        return tuple(histogram.site.value.shape[1] for histogram in self.histograms)
+    def blocks(self) -> Blocks:
+        sizes = tuple(each.evidence.shape[1] for each in self.observations)
+        return Blocks(tuple(each.likelihood for each in self.observations), sizes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,30 +120,47 @@ class Structure:
     """A model's sites, sorted by the part that they play."""
 
     sites: dict[str, Site]
-    learned: bool  #: whether the model has parameters
+    params: dict[str, int]  #: the number of entries in each of the model's own parameters
     images: list[ImageStructure] = field(default_factory=list)  #: empty for a foreign model
-    others: list[Site] = field(default_factory=list)  #: sites that play no known part
+    others: list[Site] = field(default_factory=list)  #: added sites: all that play no part above
     #: Why the fast ELBO would not be this model's ELBO. Empty if it is.
     fallback_reasons: list[str] = field(default_factory=list)
     #: Added sites that tie many discrete values together, which rules out enumerating them.
     couplings: list[str] = field(default_factory=list)
+    hyperparameters: list[str] = field(default_factory=list)  #: added numbers that priors read
+    unused: list[str] = field(default_factory=list)  #: added sites that are tied to no other
+    #: Added sites whose density depends on no label, and is worked out by running the model.
+    global_terms: list[str] = field(default_factory=list)
+    roots: list[str] = field(default_factory=list)  #: those of them that read no gradient site
+    constants: list[float] = field(default_factory=list)  #: what fixed terms add for any labels
 
     @property
     def category_sticks(self) -> Site | None:
         return self.images[0].category_sticks if self.images else None
 
-    @property
-    def conjugate_sites(self) -> list[Site]:
-        """The appearances, then any category sticks. Their factors have closed-form updates."""
-        return [site for site in (*self.appearances, self.category_sticks) if site]
-
     @lazy_property
-    def appearances(self) -> list[Site]:
-        return list(dict.fromkeys(h.appearance for image in self.images for h in image.histograms))
+    def appearances(self) -> dict[Site, Observation]:
+        """Each site of a conjugate likelihood's classes, with one of its observations."""
+        return {each.appearance: each for image in self.images for each in image.observations}
+
+    @property
+    def gradient_sites(self) -> list[Site]:
+        """The added latent sites that get independent Gaussians."""
+        apart = (*self.hyperparameters, *self.unused)
+        latent = [site for site in self.others if not site.observed and site.name not in apart]
+        return [site for site in latent if not site.prior.has_enumerate_support]
+
+    @property
+    def learned_numbers(self) -> list[str]:
+        """The parameters that are searched for as hyperparameters are. The others take Adam."""
+        few = len(self.params) + len(self.hyperparameters) <= MOST_HYPERPARAMETERS
+        return list(self.params) if few and set(self.params.values()) == {1} else []
 
 
-def trace_sites(model: Program, data: Data | Corpus, seed: int) -> tuple[dict[str, Site], bool]:
-    """Run the model, unseen by outer handlers. Returns its sites, and whether it has parameters."""
+def trace_sites(
+    model: Program, data: Data | Corpus, seed: int
+) -> tuple[dict[str, Site], dict[str, int]]:
+    """Run the model, unseen by outer handlers. Returns its sites, and its parameters' sizes."""
     # Parameters stay visible to outer handlers, so that SVI can train them.
     with seeded(seed), poutine.block(hide_fn=lambda message: message["type"] != "param"):
         nodes: dict[str, Any] = poutine.trace(model).get_trace(data).nodes
@@ -116,13 +170,59 @@ def trace_sites(model: Program, data: Data | Corpus, seed: int) -> tuple[dict[st
         if node["type"] == "sample"
         and not (site_is_subsample(node) or node["infer"].get("_deterministic"))
     }
-    return sites, any(node["type"] == "param" for node in nodes.values())
+    return sites, {n: node["value"].numel() for n, node in nodes.items() if node["type"] == "param"}
+
+
+def retrace(
+    model: Program, data: Data, structure: Structure, values: Mapping[str, Tensor]
+) -> dict[str, Site]:
+    """Run the model with some sites and parameters at given values, and the other sites as read.
+
+    Nothing is drawn, so this is quick.
+    """
+    given = {name: site.value for name, site in structure.sites.items() if not site.observed}
+    return trace_sites(_Given(given | dict(values))(model), data, seed=0)[0]
+
+
+def reread(
+    model: Program, data: Data, structure: Structure, values: Mapping[str, Tensor]
+) -> Structure:
+    """The same structure, with the priors that the model has at these values."""
+    again = retrace(model, data, structure, values)
+    new: dict[Any, Any] = {None: None}
+    for name, site in structure.sites.items():
+        value = again[name].value if site in structure.others else site.value
+        new[site] = replace(site, prior=again[name].prior, value=value)
+    images = []
+    for image in structure.images:
+        roles = ("labels", "categories", "category_sticks", "sticks", "layers")
+        own = [
+            replace(o, site=new[o.site], appearance=new[o.appearance]) for o in image.observations
+        ]
+        images.append(
+            replace(image, observations=own, **{r: new[getattr(image, r)] for r in roles})
+        )
+    sites = {name: new[site] for name, site in structure.sites.items()}
+    return replace(structure, sites=sites, images=images, others=[new[s] for s in structure.others])
+
+
+class _Given(Messenger):
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.values = values
+
+    def _process_message(self, message: Any) -> None:
+        if message["name"] in self.values and not site_is_subsample(message):
+            message["value"] = self.values[message["name"]]
+            message["stop"] = message["type"] == "param"  # a trial value is nothing to train
 
 
 def _site(node: dict[str, Any]) -> Site:
     if not isinstance(node["value"], Tensor):
         raise TypeError(f"the value of {node['name']!r} must be a torch tensor")
     plates = tuple(frame for frame in node["cond_indep_stack"] if frame.vectorized)
-    scale = torch.as_tensor(node["scale"] * (1 if node["mask"] is None else node["mask"])).double()
     parts = node["name"], node["fn"], node["value"], node["is_observed"], plates
+    if node["mask"] is None and isinstance(node["scale"], float | int):
+        return Site(*parts, scale=node["scale"], reweighted=node["scale"] != 1)
+    scale = torch.as_tensor(node["scale"] * (1 if node["mask"] is None else node["mask"])).double()
     return Site(*parts, scale=scale.mean().item(), reweighted=bool((scale != 1).any()))

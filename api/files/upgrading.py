@@ -1,0 +1,60 @@
+"""Files of format version 1, brought into the present form."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dpyseg.api.files.archive import nested
+from dpyseg.api.files.damage import FLOATS, Arrays, take, take_all
+from dpyseg.guides.hyperparameters import LOC, SCALE_TRIL
+from dpyseg.models.tracing.structure import Structure
+
+#: By class, the settings that version 1 lacked, at the values that change nothing.
+_ADDED_SETTINGS: dict[str, dict[str, Any]] = {
+    **{
+        model: {"likelihoods": [], "label_terms": []}
+        for model in ("DPY", "ThesisDPY", "HPY", "MultiImageDPY")
+    },
+    **{kernel: {"on": None} for kernel in ("Matern", "SquaredExponential")},
+}
+
+
+def upgrade_declarations(header: dict[str, Any], arrays: Arrays) -> None:
+    """All that can be done, in place, before the model is known."""
+    header["model"] = _with_added_settings(header["model"])
+    if header["kind"] == "collection":
+        arrays["appearance"] = take(arrays, "words", FLOATS, None)
+
+
+def _with_added_settings(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    settings = {name: _with_added_settings(item) for name, item in value.items()}
+    return settings | _ADDED_SETTINGS.get(value["class"], {})
+
+
+def upgrade_params(
+    arrays: Arrays, prefix: str, structure: Structure, initial: Mapping[str, Tensor]
+) -> None:
+    """Convert one start's parameters in place, given those with which the guide now begins.
+
+    Version 1 gave every added site a Normal of its own, and passed no messages to the labels.
+    """
+    params = take_all(arrays, prefix)
+    for name in structure.unused:  # it now keeps its prior
+        for role in ("loc", "scale"):
+            params.pop(f"{name}.{role}", None)
+    if LOC in initial:
+        loc, tril = (initial[name].detach().numpy().copy() for name in (LOC, SCALE_TRIL))
+        for place, name in enumerate(structure.hyperparameters):
+            # Version 1 could overlook a site inside a kernel, which then starts from its prior.
+            if f"{name}.loc" in params:
+                loc[place] = take(params, f"{name}.loc", FLOATS, [])
+                tril[place, place] = take(params, f"{name}.scale", FLOATS, [])
+        params |= {LOC: loc, SCALE_TRIL: tril}
+    for name in (f"{image.labels.name}.messages" for image in structure.images):
+        if name in initial:
+            params[name] = np.zeros(initial[name].shape, np.float32)
+    arrays |= nested(prefix, params)

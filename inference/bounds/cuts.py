@@ -1,0 +1,25 @@
+"""Costs on pairs of labels, under a guide whose labels are independent given the other draws."""
+
+import torch
+from torch import Tensor
+
+from dpyseg.inference.bounds.terms import total
+from dpyseg.models.tracing.structure import ImageStructure
+
+
+def expected_cost(image: ImageStructure, conditionals: Tensor) -> Tensor | float:
+    """In nats, given (S, N, T) probabilities of the labels under each of S draws."""
+    cost: Tensor | float = 0.0
+    for (first, second), costs in image.cuts:
+        same = (conditionals.index_select(1, first) * conditionals.index_select(1, second)).sum(-1)
+        cost = cost + total(costs * (1 - same.mean(0)))
+    return cost
+
+
+def neighbour_messages(image: ImageStructure, responsibilities: Tensor) -> Tensor:
+    """(N, T): the cost that each label would save, given what the other superpixels believe."""
+    messages = torch.zeros_like(responsibilities)
+    for ends, costs in image.cuts:
+        for here, there in (ends, ends.flip(0)):
+            messages.index_add_(0, here, costs[:, None] * responsibilities.index_select(0, there))
+    return messages

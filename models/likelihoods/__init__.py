@@ -1,0 +1,1 @@
+"""Likelihoods: what the superpixels of one region or category look like."""
