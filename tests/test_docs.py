@@ -28,3 +28,9 @@ def test_examples_run(page, photo, photo_data, tmp_path, monkeypatch):
     for example in EXAMPLE.findall(page.read_text("utf-8")):
         exec(example, names)
     assert names.keys() - given.keys() - {"__builtins__"}
+
+
+def test_each_recipe_of_the_cookbook_is_under_15_lines():
+    recipes = EXAMPLE.findall((ROOT / "docs/cookbook.md").read_text("utf-8"))
+    assert len(recipes) > 10
+    assert max(len(recipe.splitlines()) for recipe in recipes) < 15

@@ -62,6 +62,7 @@ SECTIONS = {
         "docs/saving",
         "docs/preprocessing",
         "docs/variants",
+        "docs/cookbook",
         "docs/fitting",
         "docs/notebooks",
     ],
