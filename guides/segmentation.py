@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Self
 
 import pyro
@@ -173,22 +173,33 @@ class Guide(BaseGuide, ABC):
     def appearance(self, own: Observation) -> dict[str, Tensor]:
         """The parameters of q(theta), as the likelihood's factor takes them."""
 
-        @cache
-        def near_prior() -> dict[str, Tensor]:  # classes that started out equal would never part
-            rows = own.evidence[torch.randint(len(own.evidence), own.prior.shape[:1])]
-            return own.likelihood.parameters(own.prior + rows * torch.rand_like(rows[:, :1]))
+        start: dict[str, Tensor] = {}
+
+        def near_prior(role: str) -> Tensor:  # classes that started out equal would never part
+            if not start:
+                rows = own.evidence[torch.randint(len(own.evidence), own.prior.shape[:1])]
+                start.update(
+                    own.likelihood.parameters(own.prior + rows * torch.rand_like(rows[:, :1]))
+                )
+            return start[role]
 
         return {
-            role: self.param(
-                own.appearance, role, partial(lambda r: near_prior()[r], role), entrywise(rule)
-            )
+            role: self.param(own.appearance, role, partial(near_prior, role), entrywise(rule))
             for role, rule in own.likelihood.factor_type.arg_constraints.items()
         }
 
-    def naturals(self, structure: Structure) -> dict[Site, Tensor]:
-        """(K, S) natural parameters of q(theta), for each appearance that is not given."""
-        latent = [own for site, own in structure.appearances.items() if not site.observed]
-        return {own.appearance: own.likelihood.natural(**self.appearance(own)) for own in latent}
+    def appearances(self, structure: Structure) -> dict[Site, dict[str, Tensor]]:
+        """The parameters of each appearance that is not given."""
+        return {
+            s: self.appearance(own) for s, own in structure.appearances.items() if not s.observed
+        }
+
+    def naturals(
+        self, structure: Structure, params: Mapping[Site, Mapping[str, Tensor]] | None = None
+    ) -> dict[Site, Tensor]:
+        """(K, S) natural parameters of q(theta), from those of `appearances`."""
+        each = (params or self.appearances(structure)).items()
+        return {site: structure.appearances[site].likelihood.natural(**own) for site, own in each}
 
     def expected_coefficients(
         self, structure: Structure, naturals: Mapping[Site, Tensor]

@@ -19,10 +19,9 @@ def log_probit(x: Tensor) -> tuple[Tensor, Tensor]:
     also drifts in the tail. Past 12 the tail falls as phi(x) / x, which is within 0.007 nats.
     """
     negative = x < 0
-    size = torch.where(negative, -x, x)  # `abs` would have no gradient at zero
-    near = size.clamp(max=_FAR)
+    size = torch.where(negative, -x, x) if x.requires_grad else x.abs()  # `abs` has no slope at 0
+    tail = torch.erfc(size.clamp(max=_FAR).mul_(math.sqrt(0.5))).div_(2)
     far = size.clamp(min=_FAR)
-    tail = torch.erfc(near * math.sqrt(0.5)) / 2
-    small = tail.log() - (far.square() - _FAR**2) / 2 - (far / _FAR).log()
+    small = tail.log().sub_(far.square().sub_(_FAR**2).div_(2)).sub_((far / _FAR).log())
     large = torch.log1p(-tail)
     return torch.where(negative, small, large), torch.where(negative, large, small)

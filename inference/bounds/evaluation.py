@@ -49,7 +49,8 @@ class Evaluation:
     ) -> None:
         self._structure, self._guide = structure, guide
         self._local, self._stepping = local, stepping
-        naturals = guide.naturals(structure)
+        self._appearances = guide.appearances(structure)
+        naturals = guide.naturals(structure, self._appearances)
         self._coefficients = guide.expected_coefficients(structure, naturals)
         self._log_frequencies = guide.expected_log_frequencies(structure.images[0])
         self._added = AddedTerms(structure, guide, rerun, stepping)
@@ -82,7 +83,8 @@ class Evaluation:
         log_likelihood = guide.log_likelihood(image, self._coefficients)
         beside = guide.label_terms(image)
         if image.sticks:
-            bound = REGION_BOUNDS[type(guide).sample_regions](guide, image, log_likelihood + beside)
+            logits = log_likelihood + beside if isinstance(beside, Tensor) else log_likelihood
+            bound = REGION_BOUNDS[type(guide).sample_regions](guide, image, logits)
         else:
             ones = torch.ones_like(log_likelihood)
             bound = RegionBound({}, ones, lambda size: RegionStep([], ones), lambda: ones[None])
@@ -156,6 +158,6 @@ class Evaluation:
                 continue
             own = structure.appearances[site]
             rules, new = own.likelihood.factor_type.arg_constraints, appearance_params(own, natural)
-            for role, param in guide.appearance(own).items():
+            for role, param in self._appearances[site].items():
                 moves.append(Assignment(param, new[f"{site.name}.{role}"], entrywise(rules[role])))
         return moves

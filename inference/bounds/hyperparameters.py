@@ -18,7 +18,7 @@ from dpyseg.inference.bounds.trials import Trials, Values
 
 FIRST_STEP, PERIOD = 6, 2  # the starts have been sorted out by then
 #: The nats left to gain at which the steps stop. They double at each step, to outgrow any noise.
-LEARNED_GAIN, SAMPLED_GAIN = 0.0005, 0.08
+LEARNED_GAIN, SAMPLED_GAIN = 0.0005, 0.3
 STALE_GAIN = 0.02  # per superpixel, by the other factors, after which they start again
 
 

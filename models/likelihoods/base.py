@@ -128,9 +128,14 @@ class ConjugateLikelihood(Likelihood, ABC):
     def divergence(self, natural: Tensor, prior: Tensor) -> Tensor:
         """KL from rows of natural parameters to their prior, summed in float64."""
         shared = prior.ndim == 2 and prior.stride(0) == 0  # one row that a plate has expanded
-        q, p = natural.double(), (prior[:1] if shared else prior).double()
+        count = kept = len(natural)
+        if shared and not natural.requires_grad:  # the unused classes at the end are all alike
+            unlike = (natural != natural[-1]).any(1).tolist()
+            kept = count + 1 - [*unlike[::-1], True].index(True)
+        q, p = natural[:kept].double(), (prior[:1] if shared else prior).double()
         products = ((q - p) * self.expected_coefficients(q)).sum(-1)
-        return (self.log_normaliser(p) - self.log_normaliser(q) + products).sum()
+        rows = self.log_normaliser(p) - self.log_normaliser(q) + products
+        return rows.sum() + (count - kept) * rows[-1] if kept < count else rows.sum()
 
 
 @dataclass(frozen=True)

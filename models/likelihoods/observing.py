@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from pyro.distributions import constraints
@@ -13,6 +14,8 @@ from torch import Tensor
 from dpyseg.models.distributions import LazyDistribution
 from dpyseg.models.likelihoods.base import ConjugateLikelihood, Likelihood
 from dpyseg.preprocessing.data import Scene
+
+_MEASUREMENTS: WeakKeyDictionary[Scene, dict[Any, Any]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,15 @@ class Measurement:
 
     @classmethod
     def of(cls, scene: Scene, name: str, detail: float | None) -> Self:
+        """A model may be run hundreds of times on one scene, so this is remembered."""
+        known = _MEASUREMENTS.setdefault(scene, {})
+        key = name, detail, scene.measurements[name]._version  # that counts changes in place
+        if key not in known:
+            known[key] = cls._measured(scene, name, detail)
+        return known[key]
+
+    @classmethod
+    def _measured(cls, scene: Scene, name: str, detail: float | None) -> Self:
         """tau makes an average superpixel worth `detail` draws. A row of values is one draw."""
         table, weight = scene.measurements[name], detail or 1.0
         if name in scene.counts:

@@ -109,7 +109,7 @@ class ImageStructure:
         nothing = self.labels.value.new_zeros(len(self.labels.value), 0, dtype=torch.float32)
         return torch.cat([nothing, *(each.evidence for each in self.observations)], 1)
 
-    @property
+    @lazy_property
     def blocks(self) -> Blocks:
         sizes = tuple(each.evidence.shape[1] for each in self.observations)
         return Blocks(tuple(each.likelihood for each in self.observations), sizes)
