@@ -17,8 +17,8 @@ from dpyseg.models.basis import Basis
 
 def carried_thresholds(loc: Tensor, scale: Tensor, old: Any, new: Any) -> tuple[Tensor, Tensor]:
     """The means and standard deviations of Gaussian thresholds, under a new prior."""
-    old_loc, old_scale = closest_gaussian(old, loc.device, 5)
-    new_loc, new_scale = closest_gaussian(new, loc.device, 5)
+    old_loc, old_scale = closest_gaussian(old, loc.device, 4)
+    new_loc, new_scale = closest_gaussian(new, loc.device, 4)
     precision = (scale**-2 - old_scale**-2 + new_scale**-2).clamp(min=0.05 * new_scale**-2)
     pull = (new_loc - loc) * new_scale**-2 - (old_loc - loc) * old_scale**-2
     return loc + pull / precision, precision.rsqrt()
@@ -26,7 +26,7 @@ def carried_thresholds(loc: Tensor, scale: Tensor, old: Any, new: Any) -> tuple[
 
 def threshold_gain(loc: Tensor, scale: Tensor, old: Any, new: Any) -> float:
     """What the ELBO gains when thresholds are carried, if the data's message is Gaussian."""
-    centre, spread = closest_gaussian(old, loc.device, 5)
+    centre, spread = closest_gaussian(old, loc.device, 4)
 
     def level(prior: Any, mean: Tensor, width: Tensor) -> Tensor:
         squares = [((mean - m) ** 2 + width**2) / s**2 for m, s in ((centre, spread), (loc, scale))]

@@ -15,8 +15,9 @@ from pyro.distributions import constraints
 from torch import Tensor
 from torch.distributions import biject_to
 
-from dpyseg.guides import Guide
+from dpyseg.guides import DPYGuide, Guide
 from dpyseg.guides.base import prior_normal
+from dpyseg.inference.bounds.dpy import layers_in_use
 from dpyseg.inference.bounds.terms import Assignment, total
 from dpyseg.models.likelihoods.observing import ClassConditional
 from dpyseg.models.tracing.dependencies import log_density
@@ -65,6 +66,9 @@ class AddedTerms:
     ) -> None:
         self._structure, self._choices = structure, choices
         self._terms = {name: image for image in structure.images for name in image.random_terms}
+        self._live = {
+            i: _live_regions(guide, i) for i in self._terms.values() if stepping and not choices
+        }
         known = {*structure.global_terms, *self._terms}
         self._params = {s: guide.normal(s) for s in structure.gradient_sites if s.name in known}
         self._normals = {
@@ -124,7 +128,13 @@ class AddedTerms:
         for name, image in () if self._choices else self._terms.items():
             prior, value = sites[name].prior, sites[name].value
             by_class = type(prior) is ClassConditional
-            table = prior.by_class(value) if by_class else prior.log_prob(value).T.float()
+            table = (
+                prior.by_class(value, self._live.get(image))
+                if by_class
+                else prior.log_prob(value).T.float()
+            )
+            if not image.categories:
+                table = torch.cat([table, table[:, -1:].expand(-1, image.size - table.shape[1])], 1)
             tables = self.by_category if by_class and image.categories else self.by_region
             tables[image] = tables[image] + weight * table.clamp(min=-1e6)
 
@@ -163,6 +173,14 @@ class AddedTerms:
                 Assignment(scale, (scale * ratio.rsqrt()).maximum(finest), constraints.positive),
             ]
         return moves
+
+
+def _live_regions(guide: Guide, image: ImageStructure) -> int | None:
+    """The regions in use, one that may open, and one to stand for all the closed ones."""
+    messages = guide.messages(image)
+    if image.categories or messages is None or not (isinstance(guide, DPYGuide) and messages.any()):
+        return None
+    return layers_in_use(messages) + 2
 
 
 def with_equal_tail(messages: Tensor, counted: Tensor) -> Tensor:

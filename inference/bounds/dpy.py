@@ -42,7 +42,7 @@ def dpy_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) ->
     loc, scale = guide.gaussians(image)
     used = image.size - 1
     if not (torch.is_grad_enabled() or _last_region_has_a_category(guide, image)):
-        used = _layers_in_use(log_likelihood)
+        used = layers_in_use(log_likelihood)
     design = image.basis.design
     mean = design @ loc[:used].T
     images = design @ scale[:used].transpose(0, 1).flatten(1)  # one product for all layers
@@ -99,7 +99,7 @@ def _last_region_has_a_category(guide: DPYGuide, image: ImageStructure) -> bool:
     return bool((probs - guide.expected_log_frequencies(image).softmax(-1)).abs().max() > 0.2)
 
 
-def _layers_in_use(log_likelihood: Tensor) -> int:
+def layers_in_use(log_likelihood: Tensor) -> int:
     """How many layers come before the run of equal regions at the end.
 
     Regions still at their prior have the same likelihood, so it does not matter at which of

@@ -16,7 +16,7 @@ from dpyseg.inference.bounds.newton import SPACINGS, newton_step
 from dpyseg.inference.bounds.terms import Assignment
 from dpyseg.inference.bounds.trials import Trials, Values
 
-FIRST_STEP, PERIOD = 6, 2  # the starts have been sorted out by then
+FIRST_STEP = 6  # the starts have been sorted out by then
 #: The nats left to gain at which the steps stop. They double at each step, to outgrow any noise.
 LEARNED_GAIN, SAMPLED_GAIN = 0.0005, 0.3
 STALE_GAIN = 0.02  # per superpixel, by the other factors, after which they start again
@@ -77,5 +77,6 @@ class HyperparameterSteps:
         self._learning = bool(names)
         self.settled = gain < (LEARNED_GAIN if names else SAMPLED_GAIN) * 2**self._taken
         self.settled_below = self._stale + gain
-        self._wait, self._taken = PERIOD - 1, self._taken + 1
+        # A learned number is wanted more exactly, so the rest gets a step to catch up with it.
+        self._wait, self._taken = int(self._learning), self._taken + 1
         return values(point), moves

@@ -21,7 +21,7 @@ from dpyseg.models.tracing.structure import ImageStructure, Structure, retrace
 from dpyseg.preprocessing.data import Data
 
 INITIAL_GAP = 0.8  # how far a layer starts from its threshold, on either side
-WARMING_STEPS = 7
+WARMING_STEPS = 5
 GAP_PRECISION = 0.5  # the precision with which each superpixel asks for that
 
 

@@ -111,9 +111,10 @@ class ClassConditional(LazyDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         return self._log_density(self._per_superpixel(), value)
 
-    def by_class(self, value: Tensor) -> Tensor:
-        """(N, K): the log density of each superpixel under each class."""
-        return self._log_density({name: x[:, None] for name, x in self.parameters.items()}, value).T
+    def by_class(self, value: Tensor, count: int | None = None) -> Tensor:
+        """(N, K): the log density of each superpixel under each class, or the first `count`."""
+        parameters = {name: x[:count, None] for name, x in self.parameters.items()}
+        return self._log_density(parameters, value).T
 
     def _log_density(self, parameters: dict[str, Tensor], value: Tensor) -> Tensor:
         log_density = self.likelihood.log_density(parameters, value, self.measurement.areas)

@@ -10,6 +10,7 @@ from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import Distribution
 
 from dpyseg.models.basis import Basis
 from dpyseg.models.isolation import seeded
@@ -181,7 +182,13 @@ def retrace(
     Nothing is drawn, so this is quick.
     """
     given = {name: site.value for name, site in structure.sites.items() if not site.observed}
-    return trace_sites(_Given(given | dict(values))(model), data, seed=0)[0]
+    # The first run has been checked. Pyro's own switch is global too, and sets a dozen others.
+    checking = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        return trace_sites(_Given(given | dict(values))(model), data, seed=0)[0]
+    finally:
+        Distribution.set_default_validate_args(checking)
 
 
 def reread(
