@@ -190,6 +190,11 @@ def test_learned_discounts_agree_from_any_start(photo_data):
     assert np.ptp([fit.params["region_discount"].item() for fit in fits]) < 0.05
 
 
+def test_a_learned_discount_does_not_stay_at_one():
+    model = replace(MODEL, truncation=32, detail=0.7, sticks=PitmanYor(Learned(0.99)))
+    assert dpyseg.fit(model, painted(halves(12, 16))).params["region_discount"] < 0.1
+
+
 def test_hyperparameters_move_in_a_hand_written_loop():
     model, optim = replace(MODEL, sticks=PitmanYor(Learned(0.9))), NaturalGradient()
     svi, data = SVI(model, DPYGuide(model), optim, FastELBO(optim)), painted(TRUTH)

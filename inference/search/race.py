@@ -5,6 +5,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.distributions import constraints
 from torch import Tensor
 
 from dpyseg.guides import DPYGuide, Guide
@@ -43,9 +44,11 @@ class Search:
 
     def best(self, guide: Guide, starts: list[Start], simplify: bool) -> Run:
         winner = self._race([self._run(guide, start) for start in starts])
-        if self.structure.learned_numbers and len(starts) > 1 and winner.converged:
+        back = self._way_back(winner)
+        if self.structure.learned_numbers and (back or len(starts) > 1) and winner.converged:
             # The first race was judged at the initial values, which should not decide the result.
-            winner = self._race([winner, *(self._challenger(winner, start) for start in starts)])
+            rival = self._race([self._challenger(winner, start, back) for start in starts])
+            winner = self._race([winner, rival])
         for _ in range(SIMPLIFICATIONS if simplify and winner.converged else 0):
             found = Labelling.likeliest(*beliefs(winner, self.structure))
             start = simplified(self._centred(winner), self.data, found)
@@ -96,6 +99,17 @@ class Search:
             return self._race([winner, self._challenger(winner, params)])
         return winner
 
+    def _way_back(self, run: Run) -> dict[str, float]:
+        """Shifts that undo a discount's run to 1.
+
+        That is a local optimum, in which the unused layers take all of the last region for free.
+        """
+        params, rules = run.store["params"], run.store["constraints"]
+        shares = [
+            n for n in self.structure.learned_numbers if rules[n] is constraints.unit_interval
+        ]
+        return {name: -1 - params[name].item() for name in shares if params[name] > 2}
+
     def _kernel_settings(self, run: Run) -> list[str]:
         """The hyperparameters that the layers' basis depends on."""
         here, names = self._centred(run), []
@@ -131,13 +145,13 @@ class Search:
             for name, value in winner.store["params"].items()
             if not name.startswith(winner.guide.prefix)
         }
-        constraints = {name: winner.store["constraints"][name] for name in learned}
+        rules = {name: winner.store["constraints"][name] for name in learned}
         fitted = winner.fitted()["params"] if self.structure.hyperparameters else {}
         kept = {name: fitted[name] for name in (LOC, SCALE_TRIL) if name in fitted}
         if LOC in kept:
             moves = [shifts.get(name, 0.0) for name in self.structure.hyperparameters]
             kept[LOC] = kept[LOC] + kept[LOC].new_tensor(moves)
-        run = self._run(winner.guide, start, kept, {"params": learned, "constraints": constraints})
+        run = self._run(winner.guide, start, kept, {"params": learned, "constraints": rules})
         assert isinstance(run.optim, NaturalGradient)
         # They move again only if this run takes the lead.
         run.optim.hyperparameters.settled_below = winner.level
