@@ -53,8 +53,8 @@ def test_the_start_with_the_best_elbo_wins(photo_data):
 def test_counting_unused_layers_as_one_leaves_the_elbo_unchanged(monkeypatch):
     fit = dpyseg.fit(MODEL, DATA)
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.7))
-    in_use, count = [], dpy._layers_in_use
-    monkeypatch.setattr(dpy, "_layers_in_use", lambda x: in_use.append(count(x)) or in_use[-1])
+    in_use, count = [], dpy.layers_in_use
+    monkeypatch.setattr(dpy, "layers_in_use", lambda x: in_use.append(count(x)) or in_use[-1])
     short = FastELBO().loss(fit.model, fit.guide, DATA)
     assert 2 <= in_use[0] <= 3  # of 7
     assert FastELBO().differentiable_loss(fit.model, fit.guide, DATA).item() == pytest.approx(

@@ -226,7 +226,7 @@ def test_with_each_part_the_elbo_lies_just_below_the_brute_force_evidence(family
             replace(model, label_terms=model.label_terms + terms), data, tolerance=1e-4
         )
         fast = FastELBO(structure=fit.guide.structure(data))
-        mean, error = mean_and_error([-fast.loss(fit.model, fit.guide, data) for _ in range(40)])
+        mean, error = mean_and_error([-fast.loss(fit.model, fit.guide, data) for _ in range(100)])
         assert error < 0.1
         return mean, 3 * error + 1e-3
 
