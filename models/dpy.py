@@ -71,7 +71,9 @@ class ThesisDPY(DPY):
 
 @dataclass(frozen=True, kw_only=True)
 class PottsMixture(UnlayeredModel, SingleImageModel):
-    """The classic baseline: a Pitman-Yor mixture with a Potts prior in place of the layers::
+    """The classic baseline: a Pitman-Yor mixture with a Potts prior in place of the layers.
+
+    Its prior on the labels is::
 
         v_k       ~ Beta(1 - discount, concentration + k discount),   v_K = 1
         p(labels) ~ prod_i weight[label_i] exp(-strength * the length of the cut borders)

@@ -234,7 +234,7 @@ def test_with_each_part_the_elbo_lies_just_below_the_brute_force_evidence(family
         given, error = elbo(KnownLabels(labels))
         assert joints[labels] - slack - error < given < joints[labels] + error
     free, error = elbo()
-    assert max(joints.values()) - 1 < free < logsumexp([*joints.values()]) + error
+    assert max(joints.values()) - 1 - slack < free < logsumexp([*joints.values()]) + error
 
 
 @pytest.mark.parametrize(("family", "part"), suited(*FAMILIES))

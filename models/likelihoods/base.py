@@ -55,7 +55,9 @@ class Likelihood:
 
 @dataclass(frozen=True)
 class ConjugateLikelihood(Likelihood, ABC):
-    """An exponential family with a conjugate prior, whose updates have a closed form::
+    """An exponential family with a conjugate prior, whose updates have a closed form.
+
+    Its densities are::
 
         ln p(x | theta) = statistics(x) . coefficients(theta) + log_base(x)
         ln p(theta)     = natural . coefficients(theta) - log_normaliser(natural) + ...

@@ -39,7 +39,9 @@ class _Counts(ConjugateLikelihood):
 
 @dataclass(frozen=True)
 class Appearance(_Counts):
-    """The Dirichlet-multinomial likelihood, which is the default for counts::
+    """The Dirichlet-multinomial likelihood, which is the default for counts.
+
+    For one class::
 
         theta ~ Dirichlet(rho)        x_i ~ Mult(theta), given its total
 
@@ -94,7 +96,9 @@ DIRICHLET = Appearance()
 
 @dataclass(frozen=True)
 class Poisson(_Counts):
-    """The Gamma-Poisson likelihood, for counts whose totals also tell classes apart::
+    """The Gamma-Poisson likelihood, for counts whose totals also tell classes apart.
+
+    For one class::
 
         theta_v ~ Gamma(rho_v, b)     x_iv ~ Poisson(area_i theta_v)
 

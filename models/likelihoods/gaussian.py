@@ -102,7 +102,9 @@ class NormalWishart(LazyDistribution):
 
 @dataclass(frozen=True)
 class Gaussian(ConjugateLikelihood):
-    """Real values that scatter around their class's mean. This is the default for values::
+    """Real values that scatter around their class's mean. This is the default for values.
+
+    For one class::
 
         (mean, precision) ~ NormalWishart        x_i ~ N(mean, precision^-1)
 
