@@ -5,7 +5,6 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.distributions import constraints
 from torch import Tensor
 
 from dpyseg.guides import DPYGuide, Guide
@@ -18,6 +17,8 @@ from dpyseg.inference.options import Options
 from dpyseg.inference.run import Run, empty_store
 from dpyseg.inference.search.category_moves import moved_categories
 from dpyseg.inference.search.initial_params import believing
+from dpyseg.inference.search.learned_shares import best_shares, store_of
+from dpyseg.inference.search.recombination import recombined
 from dpyseg.inference.search.starts import Labelling, simplified
 from dpyseg.models.tracing.structure import Program, Structure, reread
 from dpyseg.preprocessing.data import Data
@@ -43,12 +44,16 @@ class Search:
         self.runs: list[Run] = []
 
     def best(self, guide: Guide, starts: list[Start], simplify: bool) -> Run:
-        winner = self._race([self._run(guide, start) for start in starts])
-        back = self._way_back(winner)
-        if self.structure.learned_numbers and (back or len(starts) > 1) and winner.converged:
+        middle, shares = starts[len(starts) // 2], {}
+        if isinstance(middle, Labelling):
+            shares = best_shares(guide, self.data, self.structure, middle)
+        winner = self._race([self._run(guide, start, store=store_of(shares)) for start in starts])
+        if self.structure.learned_numbers and len(starts) > 1 and winner.converged:
             # The first race was judged at the initial values, which should not decide the result.
-            rival = self._race([self._challenger(winner, start, back) for start in starts])
+            rival = self._race([self._challenger(winner, start) for start in starts])
             winner = self._race([winner, rival])
+        if len(starts) > 1 and winner.converged:
+            winner = self._recombine(winner)
         for _ in range(SIMPLIFICATIONS if simplify and winner.converged else 0):
             found = Labelling.likeliest(*beliefs(winner, self.structure))
             start = simplified(self._centred(winner), self.data, found)
@@ -99,16 +104,12 @@ class Search:
             return self._race([winner, self._challenger(winner, params)])
         return winner
 
-    def _way_back(self, run: Run) -> dict[str, float]:
-        """Shifts that undo a discount's run to 1.
-
-        That is a local optimum, in which the unused layers take all of the last region for free.
-        """
-        params, rules = run.store["params"], run.store["constraints"]
-        shares = [
-            n for n in self.structure.learned_numbers if rules[n] is constraints.unit_interval
-        ]
-        return {name: -1 - params[name].item() for name in shares if params[name] > 2}
+    def _recombine(self, winner: Run) -> Run:
+        if start := recombined(winner, self.runs, self.structure):
+            challenger = self._challenger(winner, start)
+            challenger.advance(self.steps)
+            return max(winner, challenger, key=lambda run: run.level)
+        return winner
 
     def _kernel_settings(self, run: Run) -> list[str]:
         """The hyperparameters that the layers' basis depends on."""
