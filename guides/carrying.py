@@ -5,6 +5,7 @@ factor should move with it: an unused layer all the way, and a well-observed one
 Factors that stayed behind would each count as an observation of the old hyperparameter.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,15 +25,16 @@ def carried_thresholds(loc: Tensor, scale: Tensor, old: Any, new: Any) -> tuple[
     return loc + pull / precision, precision.rsqrt()
 
 
-def threshold_gain(loc: Tensor, scale: Tensor, old: Any, new: Any) -> float:
-    """What the ELBO gains when thresholds are carried, if the data's message is Gaussian."""
+def threshold_gains(loc: Tensor, scale: Tensor, old: Any) -> Callable[[Any], float]:
+    """What the ELBO gains by carrying thresholds to a prior, if the data's message is Gaussian."""
     centre, spread = closest_gaussian(old, loc.device, 4)
 
     def level(prior: Any, mean: Tensor, width: Tensor) -> Tensor:
         squares = [((mean - m) ** 2 + width**2) / s**2 for m, s in ((centre, spread), (loc, scale))]
         return threshold_term(prior, mean, width).value + (squares[0] - squares[1]).sum() / 2
 
-    return float(level(new, *carried_thresholds(loc, scale, old, new)) - level(old, loc, scale))
+    present = level(old, loc, scale)
+    return lambda new: float(level(new, *carried_thresholds(loc, scale, old, new)) - present)
 
 
 def carried_layers(loc: Tensor, scale: Tensor, old: Basis, new: Basis) -> tuple[Tensor, Tensor]:

@@ -48,11 +48,12 @@ class DPYGuide(Guide):
 
     def carried_regions(self, old: ImageStructure, new: ImageStructure) -> dict[str, Tensor]:
         assert old.sticks and new.sticks and old.layers and old.basis and new.basis
-        loc, scale = self.gaussians(old)
-        if not old.basis.loadings.equal(new.basis.loadings):
-            loc, scale = carried_layers(loc, scale, old.basis, new.basis)
-        elif old.sticks is new.sticks:
+        same_basis = old.basis.loadings.equal(new.basis.loadings)
+        if same_basis and old.sticks is new.sticks:
             return {}
+        loc, scale = self.gaussians(old)
+        if not same_basis:
+            loc, scale = carried_layers(loc, scale, old.basis, new.basis)
         mean, spread = loc[:, 0], scale[:, 0, 0]
         new_mean, new_spread = carried_thresholds(mean, spread, old.sticks.prior, new.sticks.prior)
         slopes = scale[..., :1] / spread[:, None, None]  # q(weights | threshold) stays as it is

@@ -20,15 +20,16 @@ class ThresholdTerm(NamedTuple):
 
 def threshold_term(prior: Any, loc: Tensor, scale: Tensor) -> ThresholdTerm:
     """Gaussian thresholds against any prior density, by Gauss-Hermite quadrature."""
-    nodes, weights = _hermite(loc.device)
-    log_prior = weights * prior.log_prob(loc + scale * nodes)
+    log_prior, slope, curvature = _expectations(prior, loc, scale)
     entropy = (scale.log() + 0.5 * math.log(2 * math.pi * math.e)).sum(dtype=torch.float64)
-    # Stein's identities give the derivatives from the same values.
-    slope = (log_prior * nodes).sum(0) / scale
-    curvature = -(log_prior * (nodes.square() - 1)).sum(0) / scale.square()
-    return ThresholdTerm(
-        log_prior.sum() + entropy, slope.float(), curvature.float().clamp(min=1e-3)
-    )
+    return ThresholdTerm(log_prior.sum() + entropy, slope, curvature.clamp(min=1e-3))
+
+
+def _expectations(prior: Any, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of ln p, its slope and minus its second derivative, for each threshold."""
+    nodes, weights = _hermite(loc.device)
+    log_prior, slope, curvature = weights @ prior.log_prob(loc + scale * nodes).double()
+    return log_prior, slope.float() / scale, curvature.float() / scale.square()
 
 
 def closest_gaussian(prior: Any, device: torch.device, iterations: int) -> tuple[Tensor, Tensor]:
@@ -38,16 +39,16 @@ def closest_gaussian(prior: Any, device: torch.device, iterations: int) -> tuple
         mean = torch.zeros(prior.batch_shape, device=device)
         spread = torch.ones_like(mean)
         for _ in range(iterations):
-            term = threshold_term(prior, mean, spread)
-            precision = term.curvature.clamp(min=0.1)
-            mean, spread = mean + term.slope / precision, precision.rsqrt()
+            _, slope, curvature = _expectations(prior, mean, spread)
+            precision = curvature.clamp(min=0.1)
+            mean, spread = mean + slope / precision, precision.rsqrt()
         known[iterations] = mean, spread
     return known[iterations]
 
 
 @cache
 def _hermite(device: torch.device) -> tuple[Tensor, Tensor]:
+    """(16, 1) nodes and (3, 16) weights. By Stein's identities, the last two give derivatives."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(16)
-    return torch.tensor(nodes, device=device)[:, None], torch.tensor(
-        weights / weights.sum(), device=device
-    )[:, None]
+    rows = np.stack([weights, weights * nodes, weights * (1 - nodes**2)]) / weights.sum()
+    return torch.tensor(nodes, device=device)[:, None], torch.tensor(rows, device=device)

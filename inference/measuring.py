@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from dpyseg.guides import DPYGuide, Guide
 from dpyseg.inference.bounds.elbo import FastELBO, fallback_reasons
+from dpyseg.inference.bounds.trials import Trials
 from dpyseg.inference.draws import draw, plate_depth
 from dpyseg.inference.pairing import reading
 from dpyseg.inference.run import Run
@@ -46,10 +47,11 @@ def stock_elbo(structure: Structure) -> Trace_ELBO | TraceEnum_ELBO:
 
 @torch.no_grad()
 def beliefs(run: Run, structure: Structure) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """A run's responsibilities and category probabilities, from one pass of the fast ELBO."""
+    """A run's responsibilities and category probabilities, at its central hyperparameters."""
     with run.scope():
-        loss = FastELBO(approximate=True, structure=structure)
-        evaluation = loss.evaluate(run.model, run.guide, run.data)
+        centred = run.guide.centred(run.data, structure, run.model)
+        trials = Trials(run.model, run.guide, run.data, centred, local=False, stepping=False)
+        evaluation = trials.evaluate({})[0]
         return _arrays(evaluation.responsibilities), _category_probs(run, structure)
 
 

@@ -82,7 +82,8 @@ class ProbitBeta(LazyDistribution):
         return torch.where(g < h, depth, -depth).to(self.a.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        log_stop, log_pass = log_probit(value)
+        # Thresholds are few, so two operations in float64 are quicker than `log_probit`'s many.
+        log_stop, log_pass = torch.special.log_ndtr(torch.stack([value, -value]).double()).to(value)
         log_beta = self.a.lgamma() + self.b.lgamma() - (self.a + self.b).lgamma()
         return (
             (self.a - 1) * log_stop + (self.b - 1) * log_pass - log_beta + log_normal_density(value)

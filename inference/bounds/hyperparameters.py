@@ -16,9 +16,11 @@ from dpyseg.inference.bounds.newton import SPACINGS, newton_step
 from dpyseg.inference.bounds.terms import Assignment
 from dpyseg.inference.bounds.trials import Trials, Values
 
-FIRST_STEP = 6  # the starts have been sorted out by then
-#: The nats left to gain at which the steps stop. They double at each step, to outgrow any noise.
-LEARNED_GAIN, SAMPLED_GAIN = 0.0005, 0.3
+FIRST_STEP = 3  # the worst starts have been dropped by then
+CLIMBING_GAIN = 0.002  # per superpixel and SVI step, above which a step would soon be outdated
+#: A step that gains fewer nats is the last, and leaves about a tenth as many. They double at each
+#: step, to outgrow any noise.
+LEARNED_GAIN, SAMPLED_GAIN = 0.0005, 1.5
 STALE_GAIN = 0.02  # per superpixel, by the other factors, after which they start again
 
 
@@ -30,13 +32,15 @@ class HyperparameterSteps:
         self.settled_below = -math.inf  #: an ELBO above this calls for further steps
         self._wait, self._taken, self._stale = FIRST_STEP, 0, 0.0
         self._learning = self._reopened = False
+        self._previous = -math.inf
         self._spacing = torch.tensor(SPACINGS[1])
 
     def due(self, elbo: float, size: int) -> bool:
         """Call this once in each SVI step, with the ELBO of the one before."""
         self._wait, self._stale = self._wait - 1, elbo + max(STALE_GAIN * size, 5)
         self.settled = self.settled and elbo <= self.settled_below
-        return self._wait < 0 and not self.settled
+        climbing, self._previous = elbo - self._previous > max(CLIMBING_GAIN * size, 2), elbo
+        return self._wait < 0 and not self.settled and not climbing
 
     def reopen(self) -> bool:
         """Once the rest has all but arrived, learned numbers get one more round of steps."""
@@ -76,7 +80,7 @@ class HyperparameterSteps:
             ]
         self._learning = bool(names)
         self.settled = gain < (LEARNED_GAIN if names else SAMPLED_GAIN) * 2**self._taken
-        self.settled_below = self._stale + gain
+        self.settled_below, self._previous = self._stale + gain, self._previous + gain
         # A learned number is wanted more exactly, so the rest gets a step to catch up with it.
         self._wait, self._taken = int(self._learning), self._taken + 1
         return values(point), moves

@@ -4,15 +4,16 @@ With the other factors held, the ELBO pins a hyperparameter where it is. So each
 guide carried to it (`dpyseg.guides.carrying`).
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpyseg.guides import DPYGuide, Guide
-from dpyseg.guides.carrying import threshold_gain
+from dpyseg.guides.carrying import threshold_gains
 from dpyseg.inference.bounds.evaluation import Evaluation
 from dpyseg.inference.bounds.terms import total
 from dpyseg.models.isolation import seeded
@@ -50,21 +51,27 @@ class Trials:
         form, so trying settings of the sticks takes no estimate at all.
         """
         old, new = self.structure, reread(self.model, self.data, self.structure, values)
-        moved = [*zip(old.images, new.images, strict=True)] * isinstance(self.guide, DPYGuide)
-        if moved:
-            new = replace(new, images=[replace(after, sticks=i.sticks) for i, after in moved])
+        gain, images = 0.0, list(new.images)
+        for number, gain_under in self._threshold_gains.items():
+            sticks = images[number].sticks
+            assert sticks
+            gain += gain_under(sticks.prior)
+            images[number] = replace(images[number], sticks=old.images[number].sticks)
+        new = replace(new, images=images)
         guide = self.guide.carried(old, new)
         if guide.overrides or old.gradient_sites or any(i.random_terms for i in old.images):
-            gain = self._level(new, guide, values) - self._present_level
-        else:
-            gain = log_priors(new) - log_priors(old)
-        for before, after in moved:
-            if before.sticks and after.sticks and isinstance(guide, DPYGuide):
-                loc, scale = guide.gaussians(before)
-                gain += threshold_gain(
-                    loc[:, 0], scale[:, 0, 0], before.sticks.prior, after.sticks.prior
-                )
-        return gain
+            return gain + self._level(new, guide, values) - self._present_level
+        return gain + log_priors(new) - log_priors(old)
+
+    @lazy_property
+    def _threshold_gains(self) -> dict[int, Callable[[Any], float]]:
+        """By the number of each image whose thresholds have that closed form."""
+        gains = {}
+        for number, image in enumerate(self.structure.images):
+            if image.sticks and isinstance(self.guide, DPYGuide):
+                loc, scale = self.guide.gaussians(image)
+                gains[number] = threshold_gains(loc[:, 0], scale[:, 0, 0], image.sticks.prior)
+        return gains
 
     @lazy_property
     def _seed(self) -> int:
