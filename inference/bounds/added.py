@@ -18,7 +18,7 @@ from torch.distributions import biject_to
 from dpyseg.guides import DPYGuide, Guide
 from dpyseg.guides.base import prior_normal
 from dpyseg.inference.bounds.dpy import layers_in_use
-from dpyseg.inference.bounds.terms import Assignment, total
+from dpyseg.inference.bounds.terms import Assignment, tail_sums, total
 from dpyseg.models.likelihoods.observing import ClassConditional
 from dpyseg.models.tracing.dependencies import log_density
 from dpyseg.models.tracing.probing import every_label
@@ -123,9 +123,15 @@ class AddedTerms:
             values | dict(self._choices or (every_label(structure) if self._terms else {}))
         )
         summed = [name for name in structure.global_terms if name not in structure.roots]
-        for name in summed + [*self._terms] * bool(self._choices):
+        if self._choices:
+            summed += self._terms
+        for name in summed:
             self.value = self.value + weight * total(sites[name].prior.log_prob(sites[name].value))
-        for name, image in () if self._choices else self._terms.items():
+        if not self._choices:
+            self._add_tables(sites, weight)
+
+    def _add_tables(self, sites: Mapping[str, Site], weight: float) -> None:
+        for name, image in self._terms.items():
             prior, value = sites[name].prior, sites[name].value
             by_class = type(prior) is ClassConditional
             table = (
@@ -185,7 +191,7 @@ def _live_regions(guide: Guide, image: ImageStructure) -> int | None:
 
 def with_equal_tail(messages: Tensor, counted: Tensor) -> Tensor:
     """Average the messages of the empty regions at the end, which then cost no time."""
-    closed = counted.sum(0).flip(0).cumsum(0).flip(0) == 0
+    closed = tail_sums(counted.sum(0)) == 0
     return torch.where(closed, messages[:, closed].mean(1, keepdim=True), messages)
 
 

@@ -23,6 +23,7 @@ from dpyseg.inference.bounds.terms import (
     exp,
     layer_precisions,
     margin_slopes,
+    tail_sums,
     total,
     with_gradient,
 )
@@ -84,7 +85,7 @@ def dpy_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) ->
 
 def _in_use(responsibilities: Tensor, last_is_unused: bool) -> Tensor:
     """False for the regions at the end that hold next to nothing, and so belong at their prior."""
-    beyond = responsibilities.sum(0).flip(0).cumsum(0).flip(0)
+    beyond = tail_sums(responsibilities.sum(0))
     alive = beyond >= CLOSING_COUNT
     if last_is_unused:
         alive[-1] &= beyond[-1] >= OPENING_SHARE * len(responsibilities)

@@ -67,9 +67,14 @@ def dirichlet_kl(concentration: Tensor, prior: Tensor) -> Tensor:
     return DIRICHLET.divergence(concentration, prior)
 
 
+def tail_sums(values: Tensor) -> Tensor:
+    """(..., K): the sum over each class and all those after it."""
+    return values.flip(-1).cumsum(-1).flip(-1)
+
+
 def later_sums(values: Tensor) -> Tensor:
     """From (..., K) to (..., K-1): the sum over all the classes after each."""
-    return values[..., 1:].flip(-1).cumsum(-1).flip(-1)
+    return tail_sums(values[..., 1:])
 
 
 def stick_counts(class_counts: Tensor) -> Tensor:

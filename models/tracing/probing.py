@@ -64,10 +64,12 @@ def probe(model: Program, data: Data, structure: Structure) -> None:
             structure.constants.append(log_density(site).sum().item())
         elif not images:
             structure.global_terms.append(name)
-            structure.roots.extend([] if parents[name] & stepped else [name])
+            if not parents[name] & stepped:
+                structure.roots.append(name)
         elif inside and random:
             images[0].random_terms.append(name)
-            images[0].other_observations.extend([site] * (site.observed and site.value.numel() > 0))
+            if site.observed and site.value.numel() > 0:
+                images[0].other_observations.append(site)
         elif inside:
             fixed[name] = images[0]
         elif random:
