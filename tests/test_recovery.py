@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 from planted import blank, halves, layered_picture, painted
 
 import dpyseg
 from dpyseg.analysis.metrics import adjusted_rand
 from dpyseg.guides import DPYGuide, ThesisGuide
+from dpyseg.inference import FastELBO
 from dpyseg.models import (
     DPY,
     HPY,
@@ -16,6 +18,7 @@ from dpyseg.models import (
     PitmanYor,
     SquaredExponential,
 )
+from dpyseg.models.isolation import isolated
 from dpyseg.preprocessing import Data, Graph, Scene
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
@@ -90,6 +93,12 @@ def test_elbos_tell_layered_data_from_shuffled_data():
     assert winners[1::2].count("hpy") >= 9
 
 
+def exact_elbo(fit):
+    """To within a nat. `fit.elbo` is the mean of 4 estimates, and may be several nats off."""
+    with isolated(), torch.no_grad():
+        return -np.mean([FastELBO().loss(fit.model, fit.guide, fit.data) for _ in range(100)])
+
+
 @pytest.mark.parametrize(("true", "initial"), [(0.15, 0.6), (0.4, 0.12)])
 def test_a_learned_length_scale_explains_the_data_as_well_as_the_true_one(true, initial):
     settings = SETTINGS | {"truncation": 3}
@@ -104,8 +113,9 @@ def test_a_learned_length_scale_explains_the_data_as_well_as_the_true_one(true, 
     ]
     learned = dpyseg.fit(DPY(kernel=SquaredExponential(Learned(initial)), **settings), data)
     assert abs(np.log(learned.params["length_scale"].item() / true)) < 0.6
-    assert learned.elbo > fixed[0].elbo + 5
-    assert learned.elbo > fixed[1].elbo - 5
+    found, at_initial, at_true = map(exact_elbo, (learned, *fixed))
+    assert found > at_initial + 5
+    assert found > at_true - 5
 
 
 def test_a_learned_concentration_follows_the_number_of_regions():

@@ -116,6 +116,9 @@ def _candidates(
     clusterings = [view.kmeans(min(image.size, MOST_CLUSTERS), rng) for view in views]
     labellings = [evidence.merged(labels) for labels in clusterings]
     labellings.append(evidence.merged(clusterings[-1], LAYER_COST))
+    if image.size < MOST_CLUSTERS:  # so few clusters may split a large region and miss a small one
+        finer = evidence.merged(evidence.kmeans(MOST_CLUSTERS, rng))
+        labellings += [finer] if finer.max() < image.size else []
     return contours + [by_area(labels, graph.areas) for labels in labellings]
 
 
