@@ -5,9 +5,6 @@ have the guide's Gaussian.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from operator import attrgetter
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,15 +18,12 @@ from dpyseg.inference.bounds.trials import log_priors
 from dpyseg.inference.size_evidence import SizeEvidence
 from dpyseg.models.likelihoods.observing import ClassConditional
 from dpyseg.models.tracing.dependencies import log_density
-from dpyseg.models.tracing.structure import Site, Structure, reread
+from dpyseg.models.tracing.structure import Structure, reread
 from dpyseg.preprocessing.data import Data
 
 POINTS = 28  # for each setting, in each of two rounds
-
-
-class _Sticks(NamedTuple):
-    site: Callable[[Structure], Any]
-    evidence: SizeEvidence
+#: In superpixels. A fit misses many smaller regions, so counting them would bias the discount.
+SMALLEST_REGION = 3
 
 
 @torch.no_grad()
@@ -42,20 +36,20 @@ def intervals(
         return {}
     loc, levels = factor.loc.cpu(), torch.tensor([1 - level, 1 + level]) / 2
     ends = loc[:, None] + factor.scale_tril.cpu().norm(dim=1)[:, None] * torch.special.ndtri(levels)
-    groups = _exchangeable(guide, structure, responsibilities)
+    sticks = _exchangeable(guide, structure, responsibilities)
 
     def at(point: Tensor) -> Structure:
         return reread(guide.model, data, structure, factor.values(point.to(factor.loc)))
 
     def moves_sticks(shifted: Structure) -> bool:
-        pairs = [(group.site(structure), group.site(shifted)) for group in groups]
+        pairs = [(structure.sites[name], shifted.sites[name]) for name in sticks]
         return any(not log_density(old).equal(log_density(new)) for old, new in pairs)
 
     own = torch.tensor([moves_sticks(at(loc + 0.3 * unit)) for unit in torch.eye(len(loc))])
 
     def log_posterior(numbers: Tensor) -> float:
         there = at(point := loc.masked_scatter(own, numbers))
-        evidence = sum(group.evidence.log_evidence(group.site(there)) for group in groups)
+        evidence = sum(each.log_evidence(there.sites[name]) for name, each in sticks.items())
         return evidence + log_priors(there) + factor.log_jacobian(point).item()
 
     if own.any():
@@ -88,30 +82,27 @@ def _quantiles(
 
 def _exchangeable(
     guide: Guide, structure: Structure, responsibilities: Sequence[np.ndarray]
-) -> list[_Sticks]:
-    """All sticks, unless anything in the model tells one label from another."""
+) -> dict[str, SizeEvidence]:
+    """For all sticks, by name, unless anything in the model tells one label from another."""
     given = any(site.observed for site in structure.appearances)
     for image in structure.images:
         own = [structure.sites[name].prior for name in image.random_terms]
         given |= bool(image.potentials) or not all(type(p) is ClassConditional for p in own)
         given |= bool(image.categories and image.categories.observed)
     if given or structure.fallback_reasons:
-        return []
-    groups = []
+        return {}
+    evidence = {}
     if site := structure.category_sticks:
         sizes = torch.zeros(len(site.value) + 1)
         for image, probs in zip(structure.images, responsibilities, strict=True):
             assert image.categories
             chosen = guide.category_log_probs(image.categories).argmax(1).cpu()
             sizes += chosen[np.unique(probs.argmax(1))].bincount(minlength=len(sizes))
-        groups.append(_Sticks(attrgetter("category_sticks"), SizeEvidence(sizes, len(site.value))))
-    for n, (image, probs) in enumerate(zip(structure.images, responsibilities, strict=True)):
+        evidence[site.name] = SizeEvidence(sizes, len(site.value))
+    for image, probs in zip(structure.images, responsibilities, strict=True):
         if image.sticks:
             sizes = torch.from_numpy(np.bincount(probs.argmax(1)))
-            evidence = SizeEvidence(sizes, image.size - 1, image.basis)
-            groups.append(_Sticks(partial(_region_sticks, n), evidence))
-    return groups
-
-
-def _region_sticks(number: int, structure: Structure) -> Site | None:
-    return structure.images[number].sticks
+            evidence[image.sticks.name] = SizeEvidence(
+                sizes, image.size - 1, image.basis, SMALLEST_REGION
+            )
+    return evidence

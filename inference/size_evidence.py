@@ -7,6 +7,7 @@ No formula sums over those labellings. So partitions are simulated from the prio
 fitted to their number of classes and their entropy (Wood's synthetic likelihood).
 """
 
+import numpy as np
 import torch
 from pyro.distributions import Beta, MultivariateNormal
 from torch import Tensor
@@ -21,10 +22,16 @@ LEAST_VARIANCE = 0.01  # of a summary, which is constant if a prior always gives
 
 
 class SizeEvidence:
-    """Of one partition. Its draws are made once, so that the evidence is smooth in the prior."""
+    """Of one partition. Its draws are made once, so that the evidence is smooth in the prior.
 
-    def __init__(self, sizes: Tensor, sticks: int, basis: Basis | None = None) -> None:
-        self._seen, draws = _summaries(sizes.cpu()), PARTITIONS + sticks - 1
+    Only classes of `smallest` items or more are counted.
+    """
+
+    def __init__(
+        self, sizes: Tensor, sticks: int, basis: Basis | None = None, smallest: int = 1
+    ) -> None:
+        self._smallest = smallest
+        self._seen, draws = self._summaries(sizes.cpu()), PARTITIONS + sticks - 1
         # Beta sticks are thresholds on layers whose values are independent.
         pool = (
             GaussianLayer(basis).sample((draws,)) if basis else torch.randn(draws, int(sizes.sum()))
@@ -40,20 +47,24 @@ class SizeEvidence:
         thresholds = grid.flip(0)[
             torch.searchsorted(from_above, self._levels).clamp(max=len(grid) - 1)
         ]
-        left, sizes = torch.ones(self._layers.shape[1:], dtype=torch.bool), []
-        for layer, threshold in zip(self._layers, thresholds, strict=True):
-            sizes.append(left.count_nonzero(1))
-            left &= layer >= threshold[:, None]
-        remaining = torch.stack([*sizes, left.count_nonzero(1), 0 * sizes[0]], 1)
-        summaries = _summaries(-remaining.diff())
+        sizes = self._simulated_sizes(thresholds)
+        summaries = self._summaries(sizes)
         covariance = summaries.T.cov() + LEAST_VARIANCE * torch.eye(2)
         log_density = MultivariateNormal(summaries.mean(0), covariance).log_prob(self._seen)
         # A discount near 1 also gives few classes, but only as the truncation merges all the small
         # ones. So a prior is marked down once the last stick leaves over more than half.
-        taken = 1 - left.float().mean()
+        taken = 1 - sizes[:, -1].sum() / sizes.sum()
         return (log_density + (2 * taken).clamp(1e-6, 1).log()).item()
 
+    def _simulated_sizes(self, thresholds: Tensor) -> Tensor:
+        """(partitions, classes). NumPy compares these arrays three times as quickly as torch."""
+        left = np.ones(self._layers.shape[1:], bool)
+        remaining = [left.sum(1)]
+        for layer, threshold in zip(self._layers.numpy(), thresholds.numpy(), strict=True):
+            left &= layer >= threshold[:, None]
+            remaining.append(left.sum(1, dtype=np.int32))
+        return torch.from_numpy(-np.diff(np.stack(remaining, 1), append=0))
 
-def _summaries(sizes: Tensor) -> Tensor:
-    shares = sizes / sizes.sum(-1, keepdim=True)
-    return torch.stack([sizes.count_nonzero(-1).sqrt(), torch.special.entr(shares).sum(-1)], -1)
+    def _summaries(self, sizes: Tensor) -> Tensor:
+        shares, count = sizes / sizes.sum(-1, keepdim=True), (sizes >= self._smallest).sum(-1)
+        return torch.stack([count.sqrt(), torch.special.entr(shares).sum(-1)], -1)
