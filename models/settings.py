@@ -18,7 +18,10 @@ from dpyseg.preprocessing.checks import make_plain
 
 @dataclass(frozen=True)
 class Learned:
-    """Marks a hyperparameter that is fitted by maximising the ELBO, from `initial`."""
+    """Marks a hyperparameter that is fitted by maximising the ELBO, from `initial`.
+
+    `dpyseg.fit` starts a discount at the value that suits the data, whatever `initial` is.
+    """
 
     initial: float
 

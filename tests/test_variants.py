@@ -17,6 +17,10 @@ import dpyseg
 from dpyseg.analysis.metrics import adjusted_rand
 from dpyseg.guides import DPYGuide
 from dpyseg.inference import FastELBO, NaturalGradient
+from dpyseg.inference.measuring import beliefs
+from dpyseg.inference.options import Options
+from dpyseg.inference.search.race import Search
+from dpyseg.inference.search.starts import Labelling
 from dpyseg.models import (
     DPY,
     HPY,
@@ -35,6 +39,8 @@ from dpyseg.models import (
     SquaredExponential,
     ThesisDPY,
 )
+from dpyseg.models.isolation import isolated
+from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Data, Graph, Scene
 
 pytestmark = pytest.mark.filterwarnings(
@@ -167,7 +173,8 @@ def test_a_discount_has_the_exact_posterior_and_optimum():
 def test_intervals_lie_apart_for_simulated_discounts_and_cover_them():
     kernel = SquaredExponential(0.3, rank=24, least_noise=0.05)
     model = DPY(kernel=kernel, appearance=Appearance(0.3), detail=None)
-    data, found = blank(*[(16, 16)] * 12, words=15), {}
+    # With half as many images, the intervals would overlap for one simulation in five.
+    data, found = blank(*[(16, 16)] * 24, words=15), {}
     for discount in (0.05, 0.6):
         drawn = replace(model, sticks=PitmanYor(discount)).simulate(data).data
         fit = dpyseg.fit(replace(model, sticks=PitmanYor(dist.Beta(1.0, 1.5))), drawn)
@@ -188,6 +195,17 @@ def test_learned_discounts_agree_from_any_start(photo_data):
     fits = [dpyseg.fit(DPY(sticks=PitmanYor(Learned(x))), photo_data) for x in (0.05, 0.3, 0.7)]
     assert all(fit.converged for fit in fits)
     assert np.ptp([fit.params["region_discount"].item() for fit in fits]) < 0.05
+
+
+def test_images_that_share_a_setting_each_keep_their_best_start():
+    model, data = replace(MODEL, sticks=PitmanYor(Learned(0.3))), painted(TRUTH, TRUTH)
+    good, poor = TRUTH.ravel(), 0 * TRUTH.ravel()
+    starts = [Labelling([good, poor]), Labelling([poor, good])]
+    with isolated():
+        search = Search(model, data, structure_of(model, data), Options())
+        winner = search.best(DPYGuide(model), starts, simplify=False)
+        found = beliefs(winner, search.structure)[0]
+    assert [adjusted_rand(probs.argmax(1), good) for probs in found] == [1, 1]
 
 
 def test_a_learned_discount_does_not_stay_at_one():
