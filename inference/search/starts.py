@@ -118,7 +118,7 @@ def _candidates(
     labellings.append(evidence.merged(clusterings[-1], LAYER_COST))
     if image.size < MOST_CLUSTERS:  # so few clusters may split a large region and miss a small one
         finer = evidence.merged(evidence.kmeans(MOST_CLUSTERS, rng))
-        labellings += [finer] if finer.max() < image.size else []
+        labellings += [finer] if labellings[0].max() < finer.max() < image.size else []
     return contours + [by_area(labels, graph.areas) for labels in labellings]
 
 
