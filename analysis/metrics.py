@@ -54,6 +54,13 @@ def achievable_accuracy(superpixels: np.ndarray, truth: np.ndarray) -> float:
     return float(best.sum() / truth.size)
 
 
+def disputed_share(first: np.ndarray, second: np.ndarray, areas: np.ndarray) -> np.ndarray:
+    """(N,): the share of the image that just one of two labellings puts with each superpixel."""
+    shares, both = areas / areas.sum(), first * (second.max() + 1) + second
+    own, other, common = (np.bincount(labels, shares)[labels] for labels in (first, second, both))
+    return (own + other - 2 * common).clip(0, 1)
+
+
 def _overlaps(labels: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, ...]:
     """The occupied cells of the contingency table (row, column, count), and its margins."""
     if labels.shape != truth.shape:

@@ -55,7 +55,7 @@ def given_totals(site: Site) -> bool:
 
 def has_label_terms(image: ImageStructure) -> bool:
     """Whether factors reshape the prior of the labels, which running the model ignores."""
-    return bool(image.cuts or image.potentials) and not image.labels.observed
+    return image.has_label_terms and not image.labels.observed
 
 
 def visible_rows(scene: Scene) -> np.ndarray:
@@ -101,7 +101,7 @@ class Replay:
             return labels.value[None], torch.zeros((), device=labels.value.device)
         each = labels.prior.enumerate_support(expand=False)
         log_probs = labels.prior.log_prob(each)
-        if not has_label_terms(image):
+        if not (image.cuts or image.potentials):
             return each, log_probs
         terms = sum(image.potentials, log_probs.new_zeros(len(labels.value), image.size))
         for ends, costs in image.cuts:

@@ -7,16 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from dpyseg.analysis.metrics import agreement
+from dpyseg.analysis.metrics import agreement, disputed_share
 from dpyseg.analysis.pictures import borders
 from dpyseg.api.fitting import fit
 from dpyseg.api.segmentation_fit import SegmentationFit
-from dpyseg.inference.calibrated_draws import (
-    SMALLEST_SEGMENT,
-    CalibratedDraws,
-    disputed_share,
-    mean_descriptors,
-)
+from dpyseg.inference.observer_draws import ObserverDraws
 from dpyseg.models import DPY, Model
 from dpyseg.models.isolation import serial_blas, single_threaded
 from dpyseg.preprocessing import NO_SEGMENT, Scene, Superpixels, Watershed, preprocess
@@ -25,6 +20,7 @@ from dpyseg.preprocessing.exclusion import lazy_property, public
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 from dpyseg.preprocessing.superpixels.merging import connected_segments
 
+SMALLEST_SEGMENT = 0.003  # as a share of the image
 DRAWS = 128  # behind each calibrated summary
 PAIRS_AT_ONCE = 2**14  # in `same_segment`, each of which is compared in every draw
 DISTINCT = 0.1  # bits of variation of information between two alternatives
@@ -67,14 +63,14 @@ class Segmentation:
 
     @public
     def sample(self, count: int, seed: int = 0) -> np.ndarray:
-        """(count, H, W): plausible segmentations, calibrated to vary as people's do.
+        """(count, H, W): segmentations that the model finds for observers drawn at random.
 
         The type is the narrowest signed integer that holds the number of segments, which is
         nearly always `int8`. Widen it before you multiply or add ids.
         """
         check_count("count", count, 10**5)
         check_seed(seed)
-        scene, draws = self.fit.data[0], _narrowed(self._ensemble.draws(count, seed))
+        scene, draws = self.fit.data[0], _narrowed(self._drawn(count, seed))
         painted = np.empty((count, *scene.input_size), draws.dtype)
         for labels, draw in zip(painted, draws, strict=True):
             labels[:] = scene.paint(draw, self.rgb)
@@ -143,14 +139,17 @@ class Segmentation:
         return self.fit.data[0].place(self.fit.data[0].graph.index, NO_SEGMENT)
 
     @lazy_property
-    def _ensemble(self) -> CalibratedDraws:
-        fits, data = self.fit.restarts, self.fit.data
-        modes = [Segmentation(fit).assignments for fit in fits]
-        return CalibratedDraws(data[0], mean_descriptors(data), modes, [fit.elbo for fit in fits])
+    def _observers(self) -> ObserverDraws:
+        return ObserverDraws(self.fit, self.assignments)
 
     @lazy_property
     def _draws(self) -> np.ndarray:
-        return self._ensemble.draws(DRAWS, seed=0)
+        return self._drawn(DRAWS, seed=0)
+
+    def _drawn(self, count: int, seed: int) -> np.ndarray:
+        """(count, N) connected segments."""
+        scene = self.fit.data[0]
+        return np.stack([segments_of(scene, each) for each in self._observers.draws(count, seed)])
 
     def __repr__(self) -> str:
         return f"Segmentation({self.count} segments, {self.fit!r})"

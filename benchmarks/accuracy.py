@@ -13,7 +13,6 @@ from skimage.segmentation import felzenszwalb
 import dpyseg
 from dpyseg.analysis.metrics import achievable_accuracy
 from dpyseg.api.segmentation import segments_of
-from dpyseg.inference.calibrated_draws import mean_descriptors
 from dpyseg.inference.search.grouping import Evidence
 from dpyseg.models import DPY, HPY, SquaredExponential, ThesisDPY
 from dpyseg.models.tracing.reading import structure_of
@@ -32,7 +31,9 @@ SCALES, SIGMAS, MIN_SIZES = (300, 500, 700), (0.6, 0.8, 1.2), (500, 1500, 3000)
 def no_model_rows(path: Path) -> Labellings:
     """The default's superpixels, contours and embedding, merged across the weakest borders."""
     data = dpyseg.preprocess(path, features=[Embedding()])
-    scene, embedding = data[0], mean_descriptors(data)
+    scene, counts = data[0], data[0].counts["embedding"].numpy()
+    assert data.vocabulary
+    embedding = counts / counts.sum(1, keepdims=True) @ data.vocabulary.centres["embedding"]
     for weight in EMBEDDING_WEIGHTS:
         cuts = merge_by_contour(scene.graph, MERGE_THRESHOLDS, weight * embedding)
         for threshold, regions in zip(MERGE_THRESHOLDS, cuts, strict=True):

@@ -21,12 +21,24 @@ def marginal_margins(
     return ((threshold_loc - loc.T) * variance.clamp(min=1e-12).rsqrt()).contiguous()
 
 
+def logits_given(thresholds: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
+    """(..., N, T): ln q(label | thresholds). Given those, the labels are independent."""
+    return log_stick_weights(*log_probit((thresholds - loc.T) / scale.T.clamp(min=1e-6)))
+
+
 class MarginalLabels(FirstUnderThreshold):
     """Draws by the hard rule, but scores a label by its marginal probability under the guide."""
 
-    def __init__(self, thresholds: Tensor, layers: Tensor, log_marginals: Tensor) -> None:
+    def __init__(
+        self, thresholds: Tensor, layers: Tensor, log_marginals: Tensor, loc: Tensor, scale: Tensor
+    ) -> None:
         super().__init__(thresholds, layers)
-        self._log_marginals = log_marginals
+        self._log_marginals, self._loc, self._scale = log_marginals, loc, scale
+
+    @property
+    def independent_logits(self) -> Tensor:
+        """What terms on pairs of labels are averaged under."""
+        return logits_given(self.thresholds.unsqueeze(-2), self._loc, self._scale)
 
     @property
     def logits(self) -> Tensor:
@@ -74,7 +86,8 @@ class ThesisGuide(Guide):
         if image.layers.observed:
             loc, scale = layers, torch.zeros_like(layers)
         margins = marginal_margins(threshold_loc, threshold_scale, loc, scale)
-        marginal = MarginalLabels(thresholds, layers, log_stick_weights(*log_probit(margins)))
+        log_marginals = log_stick_weights(*log_probit(margins))
+        marginal = MarginalLabels(thresholds, layers, log_marginals, loc, scale)
         labels = sample(image.labels, marginal)
         # A hard threshold has no gradient, so the ELBO weighs the labels by their marginals. But
         # given the layers they have no entropy, and this factor takes it out again.

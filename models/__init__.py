@@ -1,11 +1,13 @@
 """Generative models, as Pyro programs, and the parts that they are declared from."""
 
 from dpyseg.models.base import Model, Simulation
+from dpyseg.models.borders import Borders
 from dpyseg.models.dpy import DPY, PottsMixture, ThesisDPY
 from dpyseg.models.hierarchical import HPY, MultiImageDPY
 from dpyseg.models.kernels import (
     ContourKernel,
     DistanceKernel,
+    GraphKernel,
     Independent,
     Kernel,
     KernelProduct,
@@ -18,6 +20,7 @@ from dpyseg.models.label_terms import KnownLabels, LabelTerm, Potentials, Potts
 from dpyseg.models.likelihoods.base import ConjugateLikelihood, Likelihood
 from dpyseg.models.likelihoods.counts import Appearance, Poisson
 from dpyseg.models.likelihoods.gaussian import Gaussian
+from dpyseg.models.observers import Observers
 from dpyseg.models.rlda import RLDA
 from dpyseg.models.settings import Learned
 from dpyseg.models.sticks import DirichletProcess, PitmanYor
@@ -27,11 +30,13 @@ __all__ = [
     "HPY",
     "RLDA",
     "Appearance",
+    "Borders",
     "ConjugateLikelihood",
     "ContourKernel",
     "DirichletProcess",
     "DistanceKernel",
     "Gaussian",
+    "GraphKernel",
     "Independent",
     "Kernel",
     "KnownLabels",
@@ -43,6 +48,7 @@ __all__ = [
     "Matern",
     "Model",
     "MultiImageDPY",
+    "Observers",
     "PitmanYor",
     "Poisson",
     "Potentials",

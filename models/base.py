@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, ClassVar
 
 import pyro
@@ -10,6 +10,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from dpyseg.models.borders import BorderConditional, Borders, contours_of, strengths_of
 from dpyseg.models.distributions import Choice
 from dpyseg.models.isolation import isolated
 from dpyseg.models.label_terms import LabelTerm, observe_terms
@@ -17,6 +18,7 @@ from dpyseg.models.likelihoods.base import ConjugateLikelihood, Likelihood
 from dpyseg.models.likelihoods.counts import Appearance
 from dpyseg.models.likelihoods.gaussian import Gaussian
 from dpyseg.models.likelihoods.observing import ClassConditional, Measurement
+from dpyseg.models.observers import Observers
 from dpyseg.models.settings import SharedSites
 from dpyseg.models.sticks import PitmanYor
 from dpyseg.preprocessing.checks import check_count, check_positive, make_plain
@@ -25,6 +27,7 @@ from dpyseg.preprocessing.exclusion import public
 
 MAX_TRUNCATION = 256
 RESERVED = {
+    "borders",
     "categories",
     "depths",
     "label_cuts",
@@ -76,6 +79,16 @@ class Model(ABC):
     likelihoods: Mapping[str, Likelihood] | Sequence[tuple[str, Likelihood]] = ()
     #: Terms on the labels, such as `KnownLabels` and `Potts`.
     label_terms: Sequence[LabelTerm] = ()
+    #: By name, a factor on `detail` for that histogram or those values. Any other has 1.
+    feature_weights: Mapping[str, float] | Sequence[tuple[str, float]] = (
+        ("colour", 3.66),
+        ("embedding", 0.1),
+        ("texture", 0.925),
+    )
+    #: The likelihood of the contours between superpixels. None does not observe them.
+    borders: Borders | None = Borders()
+    #: How people's segmentations differ, and so how the draws of `dpyseg.segment` do.
+    observers: Observers = Observers()
     #: How `dpyseg.fit` starts unless it is told otherwise.
     default_init: ClassVar[str] = "auto"
 
@@ -102,6 +115,9 @@ class Model(ABC):
             example = '{"bands": Gaussian()}'
             raise TypeError(f"likelihoods must be such as {example}, not {self.likelihoods!r}")
         object.__setattr__(self, "likelihoods", tuple(named.items()))
+        for name, weight in (weights := dict(self.feature_weights)).items():
+            check_positive(f"the weight of {name!r}", weight)
+        object.__setattr__(self, "feature_weights", tuple(sorted(weights.items())))
         for part in fields(self):
             value = getattr(self, part.name)
             if is_dataclass(part.default) and not isinstance(value, part.type):  # type: ignore[arg-type]
@@ -126,7 +142,7 @@ class Model(ABC):
 
     @public
     def simulate(self, data: Data, seed: int = 0) -> Simulation:
-        """Run forward: draw partitions of `data`'s superpixels, and counts and values for them."""
+        """Run forward: draw partitions of `data`'s superpixels, and all that is observed."""
         if self.label_terms:
             raise ValueError("a model with label_terms cannot be run forward: leave them out")
         with isolated(seed), torch.no_grad():
@@ -139,7 +155,13 @@ class Model(ABC):
         for name, site in sites.items():  # hyperparameters, which the program does not return
             if site["type"] == "sample" and site["value"].ndim == 0:
                 latents[name] = site["value"]
-        return Simulation(data.with_measurements(tables), latents)
+        scenes = list(data.with_measurements(tables))
+        for number, (prefix, scene) in enumerate(prefixed(data)):
+            if prefix + "borders" in sites:
+                contours = contours_of(sites[prefix + "borders"]["value"].double().cpu().numpy())
+                graph = replace(scene.graph, contours=contours)
+                scenes[number] = replace(scenes[number], graph=graph)
+        return Simulation(replace(data, scenes=scenes), latents)
 
     def observed(self, data: Data) -> Sequence[str]:
         """The names of the counts and values that this model observes in `data`."""
@@ -151,6 +173,10 @@ class Model(ABC):
         for name in (*(self.histograms or ()), *dict(self.likelihoods)):
             if name not in available:
                 raise ValueError(f"the data has no histogram {name!r}, only {available}")
+        for name in dict(self.likelihoods).keys() - set(self.histograms or available):
+            raise ValueError(
+                f"{name!r} has a likelihood, but histograms={self.histograms} omits it"
+            )
         for name in RESERVED.intersection(self.histograms or available):
             raise ValueError(f"a histogram cannot be called {name!r}, which names a site or plate")
         return self.histograms or available
@@ -181,9 +207,12 @@ class Model(ABC):
                 for name, own in priors.items()
             }
 
+    def _measurement(self, scene: Scene, name: str) -> Measurement:
+        return Measurement.of(scene, name, self.detail, dict(self.feature_weights).get(name, 1.0))
+
     def _priors(self, name: str, scenes: Sequence[Scene]) -> dict[str, Any]:
         likelihood = self.likelihood(name, scenes[0].kind_of(name))
-        own = [Measurement.of(scene, name, self.detail) for scene in scenes]
+        own = [self._measurement(scene, name) for scene in scenes]
         if isinstance(likelihood, ConjugateLikelihood):
             totals = torch.stack([m.weight * m.statistics(likelihood).sum(0) for m in own]).sum(0)
             return {"appearance": likelihood.prior(totals)}
@@ -205,12 +234,16 @@ class Model(ABC):
         """Observe the counts and values. Call this inside the plate of superpixels."""
         for name, parameters in appearance.items():
             likelihood = self.likelihood(name, scene.kind_of(name))
-            measurement = Measurement.of(scene, name, self.detail)
+            measurement = self._measurement(scene, name)
             density = ClassConditional(likelihood, *parameters, measurement, labels, categories)
             pyro.sample(prefix + name, density, obs=measurement.table)
 
     def observe_label_terms(self, prefix: str, scene: Scene, labels: Tensor, plate: Any) -> None:
-        """Call this after the plate of superpixels has been left."""
+        """Observe the borders too. Call this after the plate of superpixels has been left."""
+        if self.borders and scene.graph.contours.any():
+            density = BorderConditional(self.borders, scene.graph, labels, prefix + "labels")
+            strengths = torch.from_numpy(strengths_of(scene.graph)).float().to(scene.device)
+            pyro.sample(prefix + "borders", density, obs=strengths)
         own = [t for t in self.label_terms if t.image is None or prefix in ("", f"image{t.image}/")]
         observe_terms(own, prefix, scene, labels, self.truncation, plate)
 

@@ -1,12 +1,13 @@
 """The models of one image: the dependent Pitman-Yor model (thesis section 6), and a baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import pyro
 
 from dpyseg.models.base import Model, Values, named_parameters, prefixed
+from dpyseg.models.borders import Borders
 from dpyseg.models.kernels import Kernel, SquaredExponential
 from dpyseg.models.label_terms import LabelTerm, Potts
 from dpyseg.models.layers import LayeredModel, UnlayeredModel
@@ -44,9 +45,11 @@ class DPY(LayeredModel, SingleImageModel):
         label_i     = min{k : u_ki < threshold_k}
         theta_k     ~ Dirichlet(rho)                                    for each histogram
         x_i         ~ Mult(theta[label_i]) ** tau
+        contour_ij  ~ one density if label_i = label_j, and another if not    see `Borders`
 
     The sites are ``thresholds`` (K-1,), ``weights`` (K-1, R), ``labels`` (N,), and for each
-    histogram, say colour, ``colour_appearance`` (K, V) and the observed ``colour`` (N, V).
+    histogram, say colour, ``colour_appearance`` (K, V) and the observed ``colour`` (N, V). The
+    contours are observed at ``borders`` (E,).
 
     Examples
     --------
@@ -65,6 +68,8 @@ class ThesisDPY(DPY):
     kernel: Kernel = SquaredExponential()
     detail: float | None = None
     truncation: int = 5
+    feature_weights: Mapping[str, float] | Sequence[tuple[str, float]] = ()
+    borders: Borders | None = None
     explicit_layers: bool = True
     default_init: ClassVar[str] = "kmeans"
 
@@ -82,4 +87,6 @@ class PottsMixture(UnlayeredModel, SingleImageModel):
     """
 
     detail: float | None = 2.0
+    feature_weights: Mapping[str, float] | Sequence[tuple[str, float]] = ()
+    borders: Borders | None = None
     label_terms: Sequence[LabelTerm] = (Potts(),)

@@ -115,7 +115,7 @@ class Potts(LabelTerm):
         check_positive("strength", self.strength)
 
     def cut_costs(self, scene: Scene) -> Any:
-        return self.strength * scene.graph.lengths / np.sqrt(scene.graph.areas.mean())
+        return self.strength * scene.graph.relative_lengths
 
 
 def observe_terms(

@@ -19,7 +19,7 @@ from dpyseg.models.distributions import (
     StickBreaking,
 )
 from dpyseg.models.isolation import seeded
-from dpyseg.models.kernels import ContourKernel, Kernel, NotPositiveDefinite, graph_of, is_built_in
+from dpyseg.models.kernels import GraphKernel, Kernel, NotPositiveDefinite, graph_of, is_built_in
 from dpyseg.models.kernels.sites import SiteWatcher
 from dpyseg.models.sticks import sample_sticks
 from dpyseg.preprocessing.data import Scene
@@ -60,7 +60,7 @@ class LayeredModel(Model):
     """A model whose regions come from layers: a superpixel joins the first under its threshold."""
 
     #: The covariance of each layer between superpixels.
-    kernel: Kernel = ContourKernel()
+    kernel: Kernel = GraphKernel()
     #: Sample each layer's value u at every superpixel, as the thesis does, in place of its
     #: weights w. The model is the same; the thesis's guide needs this form.
     explicit_layers: bool = False

@@ -68,6 +68,11 @@ class Graph:
         cells = np.arange(rows * columns).reshape(rows, columns)
         return cls.from_superpixels(cells.repeat(cell, 0).repeat(cell, 1))
 
+    @property
+    def relative_lengths(self) -> np.ndarray:
+        """(E,) border lengths, in sides of an average superpixel."""
+        return self.lengths / np.sqrt(self.areas.mean())
+
     def spread(self, values: np.ndarray, outside: float = NO_SEGMENT) -> np.ndarray:
         """(h, w): one value per superpixel, over its pixels."""
         values = np.asarray(values)

@@ -17,7 +17,6 @@ from dpyseg.analysis import held_out
 from dpyseg.analysis.diagnosis import _histograms, _values
 from dpyseg.analysis.importance import log_importance_weights
 from dpyseg.analysis.predictive import replays
-from dpyseg.inference.calibrated_draws import mean_descriptors
 from dpyseg.models import (
     DPY,
     HPY,
@@ -280,5 +279,3 @@ def test_a_scene_of_values_has_plots_and_calibrated_draws():
     result = dpyseg.Segmentation(fit)
     assert result.sample(2).shape == (2, 6, 8) and result.uncertainty.max() < 0.5
     assert result.same_segment((0, 0), (5, 1)) > result.same_segment((0, 0), (0, 7)) + 0.5
-    other_units = replace_values(VALUES[0].values["bands"] * torch.tensor([1e3, 1, 1e-3]))
-    np.testing.assert_allclose(mean_descriptors(other_units), mean_descriptors(VALUES), atol=1e-5)

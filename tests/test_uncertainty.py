@@ -9,10 +9,9 @@ from PIL import Image
 from planted import layered_picture
 
 import dpyseg
-from dpyseg.analysis.metrics import adjusted_rand, agreement
+from dpyseg.analysis.metrics import adjusted_rand, agreement, disputed_share
 from dpyseg.api.cli.main import main
 from dpyseg.api.segmentation import DRAWS
-from dpyseg.inference.calibrated_draws import disputed_share
 from dpyseg.preprocessing import Graph
 
 

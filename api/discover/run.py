@@ -24,6 +24,7 @@ from dpyseg.inference.minibatch.global_step import Schedule
 from dpyseg.inference.record import FitWarning
 from dpyseg.models import HPY, Appearance, MultiImageDPY
 from dpyseg.models.hierarchical import HierarchicalModel
+from dpyseg.models.kernels.contours import ContourKernel
 from dpyseg.preprocessing import Colour, Embedding, Feature, Pattern, Superpixels, Watershed
 from dpyseg.preprocessing.checks import check_count, check_positive, check_seed
 from dpyseg.preprocessing.images.reading import ImageSource
@@ -31,10 +32,14 @@ from dpyseg.preprocessing.pretrained import pretrained_features
 from dpyseg.preprocessing.vocabulary import check_methods
 
 APPEARANCE = Appearance(concentration=0.3, adaptation=0.9, data_share=0.2)
-MODELS = {
-    "dpy": MultiImageDPY(appearance=APPEARANCE, truncation=16, detail=1.5),
-    "hpy": HPY(appearance=APPEARANCE, truncation=16, detail=1.5),
+_SETTINGS: dict[str, Any] = {
+    "appearance": APPEARANCE,
+    "truncation": 16,
+    "detail": 1.5,
+    "feature_weights": (),
+    "borders": None,
 }
+MODELS = {"dpy": MultiImageDPY(kernel=ContourKernel(), **_SETTINGS), "hpy": HPY(**_SETTINGS)}
 SUPERPIXEL_COUNT = 500
 WORDS = (8, 16, 32)
 FEATURES = (Colour(WORDS), Pattern(WORDS), Embedding(WORDS))

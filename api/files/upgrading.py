@@ -8,13 +8,21 @@ from torch import Tensor
 
 from dpyseg.api.files.archive import nested
 from dpyseg.api.files.damage import FLOATS, Arrays, take, take_all
+from dpyseg.api.files.declarations import to_json
 from dpyseg.guides.hyperparameters import LOC, SCALE_TRIL
+from dpyseg.models.observers import Observers
 from dpyseg.models.tracing.structure import Structure
 
 #: By class, the settings that version 1 lacked, at the values that change nothing.
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     **{
-        model: {"likelihoods": [], "label_terms": []}
+        model: {
+            "likelihoods": [],
+            "label_terms": [],
+            "feature_weights": [],
+            "borders": None,
+            "observers": to_json(Observers()),
+        }
         for model in ("DPY", "ThesisDPY", "HPY", "MultiImageDPY")
     },
     **{kernel: {"on": None} for kernel in ("Matern", "SquaredExponential")},

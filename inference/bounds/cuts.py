@@ -1,16 +1,18 @@
 """Costs on pairs of labels, under a guide whose labels are independent given the other draws."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from dpyseg.inference.bounds.terms import total
-from dpyseg.models.tracing.structure import ImageStructure
+from dpyseg.models.tracing.structure import Cuts, ImageStructure
 
 
-def expected_cost(image: ImageStructure, conditionals: Tensor) -> Tensor | float:
+def expected_cost(cuts: Sequence[Cuts], conditionals: Tensor) -> Tensor | float:
     """In nats, given (S, N, T) probabilities of the labels under each of S draws."""
     cost: Tensor | float = 0.0
-    for (first, second), costs in image.cuts:
+    for (first, second), costs in cuts:
         same = (conditionals.index_select(1, first) * conditionals.index_select(1, second)).sum(-1)
         cost = cost + total(costs * (1 - same.mean(0)))
     return cost

@@ -6,7 +6,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from dpyseg.guides import Guide, ThesisGuide
+from dpyseg.guides import Guide
 from dpyseg.guides.hyperparameters import HyperparameterFactor
 from dpyseg.inference.bounds.closed_form import ClosedFormELBO
 from dpyseg.inference.bounds.evaluation import REGION_BOUNDS, Evaluation
@@ -33,8 +33,6 @@ def fallback_reasons(structure: Structure, guide: Program) -> list[str]:
         return structure.fallback_reasons
     if not has_fast_bound(guide):
         return ["the guide is not one of dpyseg's"]
-    if isinstance(guide, ThesisGuide) and any(image.cuts for image in structure.images):
-        return ["ThesisGuide has no closed form for costs on pairs of labels"]
     return []
 
 

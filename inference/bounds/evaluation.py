@@ -92,8 +92,10 @@ class Evaluation:
         self.terms["likelihood"] += sum(each.constant for each in image.observations)
         for name, value in bound.terms.items():
             self.terms[name] += value
+        # With no terms of a user's, all that is left of the messages belongs to the labels' KL.
+        aside = "label terms" if image.has_label_terms else "labels"
         if isinstance(beside, Tensor):
-            self.terms["label terms"] += total(bound.responsibilities * beside)
+            self.terms[aside] += total(bound.responsibilities * beside)
         chosen = None
         if image.categories:
             log_probs = guide.category_log_probs(image.categories)
@@ -103,7 +105,10 @@ class Evaluation:
             # The guide counted its messages, where the model has the terms that they stand for.
             draws = bound.responsibilities[None] if self._stepping else bound.conditionals()
             probs = draws.mean(0)
-            self.terms["label terms"] -= total(probs * messages) + expected_cost(image, draws)
+            own = int(image.borders is not None)
+            self.terms[aside] -= total(probs * messages) + expected_cost(image.cuts[own:], draws)
+            if image.borders:
+                self.terms["borders"] += image.uncut_borders - expected_cost(image.cuts[:1], draws)
             self.terms["likelihood"] += total(probs * self._added.table(image, chosen))
         return bound
 

@@ -1,6 +1,7 @@
 """The ELBO of `ThesisGuide`'s regions (thesis 6.3.4), and a natural-gradient step on it.
 
-Nothing is sampled: the labels' marginals are closed-form, and the thresholds take a quadrature.
+The labels' marginals are closed-form, and the thresholds take a quadrature. Only terms on pairs of
+labels need draws.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from pyro.distributions import constraints
 from torch import Tensor
 
 from dpyseg.guides import ThesisGuide
-from dpyseg.guides.thesis import marginal_margins
+from dpyseg.guides.thesis import logits_given, marginal_margins
 from dpyseg.guides.thresholds import threshold_term
 from dpyseg.inference.bounds.terms import (
     Assignment,
@@ -27,6 +28,7 @@ from dpyseg.models.probit import log_probit
 from dpyseg.models.tracing.structure import ImageStructure
 
 HALVINGS = 10
+THRESHOLD_PAIRS = 3  # of draws, where terms need several superpixels at once
 CLEARANCE = 3.0  # standard deviations by which a carried superpixel clears its thresholds
 
 
@@ -71,7 +73,12 @@ def thesis_bound(guide: ThesisGuide, image: ImageStructure, log_likelihood: Tens
             [Assignment(*p) for p in zip(current, best.q, kinds, strict=True)], best.probs
         )
 
-    return RegionBound(terms, responsibilities, step, lambda: responsibilities[None])
+    def conditionals() -> Tensor:
+        noise = torch.randn_like(current.threshold_loc.expand(THRESHOLD_PAIRS, 1, -1))
+        thresholds = current.threshold_loc + current.threshold_scale * torch.cat([noise, -noise])
+        return exp(logits_given(thresholds, current.loc, current.scale))
+
+    return RegionBound(terms, responsibilities, step, conditionals)
 
 
 def _threshold_crossings(

@@ -18,7 +18,7 @@ from dpyseg.preprocessing.exclusion import lazy_property
 class Evidence:
     """The weighted statistics of M items, and the natural parameters of a class's prior."""
 
-    statistics: Tensor  #: (M, S), in float64
+    statistics: Tensor  #: (M, S)
     prior: Tensor  #: (S,)
     blocks: Blocks
     cuts: tuple[Cuts, ...] = ()  #: what it costs to part pairs of items
@@ -58,10 +58,13 @@ class Evidence:
     def _prior_normaliser(self) -> Tensor:
         return self.blocks.log_normaliser(self.prior)
 
-    def merged(self, labels: np.ndarray, group_cost: float | None = None) -> np.ndarray:
+    def merged(
+        self, labels: np.ndarray, group_cost: float | None = None, most: int | None = None
+    ) -> np.ndarray:
         """Merge the best pair of groups for as long as that makes the data more probable.
 
-        Each group costs `group_cost` nats or, with None, what a Dirichlet process charges.
+        Each group costs `group_cost` nats or, with None, what a Dirichlet process charges. It
+        goes on at a loss while there are over `most` groups.
         """
         labels = np.unique(labels, return_inverse=True)[1]
         sums, sizes = self.pooled(labels).statistics, np.bincount(labels).astype(float)
@@ -82,8 +85,9 @@ class Evidence:
         while True:
             scores[first, second] = scores[second, first] = score(first, second)
             alone = scores.diagonal()[alive]
-            gains = np.triu((scores + bonds)[np.ix_(alive, alive)] - alone - alone[:, None], 1)
-            if gains.max() <= 0:
+            gains = (scores + bonds)[np.ix_(alive, alive)] - alone - alone[:, None]
+            gains[np.tril_indices(len(alive))] = -np.inf
+            if gains.max() <= 0 and len(alive) <= (most or len(alive)):
                 return np.unique(labels, return_inverse=True)[1]
             kept, gone = alive[[*divmod(int(gains.argmax()), len(alive))]]
             labels[labels == gone], alive = kept, alive[alive != gone]

@@ -19,7 +19,7 @@ from dpyseg.inference.search.category_moves import moved_categories
 from dpyseg.inference.search.initial_params import believing
 from dpyseg.inference.search.learned_shares import best_shares, store_of
 from dpyseg.inference.search.recombination import recombined
-from dpyseg.inference.search.starts import Labelling, simplified
+from dpyseg.inference.search.starts import Labelling, reordered, simplified
 from dpyseg.models.tracing.structure import Program, Structure, reread
 from dpyseg.preprocessing.data import Data
 
@@ -62,6 +62,8 @@ class Search:
             previous, winner = winner, self._race([winner, self._challenger(winner, start)])
             if winner is previous:
                 break
+        if simplify and winner.converged and self.structure.images[0].layers:
+            winner = self._reorder(winner)
         if simplify and winner.converged and _shares_all_appearances(self.structure):
             winner = self._move_categories(winner)
         for name in self._kernel_settings(winner):
@@ -103,6 +105,14 @@ class Search:
             params = winner.fitted()["params"] | moved
             return self._race([winner, self._challenger(winner, params)])
         return winner
+
+    def _reorder(self, winner: Run) -> Run:
+        if any(image.potentials for image in self.structure.images):  # they name the labels
+            return winner
+        found = Labelling.likeliest(*beliefs(winner, self.structure))
+        if (start := reordered(self.data, found)).same_as(found):
+            return winner
+        return self._race([winner, self._challenger(winner, start)])
 
     def _recombine(self, winner: Run) -> Run:
         if start := recombined(winner, self.runs, self.structure):

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from dpyseg.inference.search.collapsed import LAYER_COST
 from dpyseg.inference.search.grouping import Evidence
 from dpyseg.inference.search.known_labels import respecting
+from dpyseg.inference.search.partitions import Partitions
 from dpyseg.models.tracing.structure import ImageStructure, Structure
 from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.graph import Graph
@@ -18,7 +20,7 @@ CONTOUR_THRESHOLDS = (0.23, 0.29, 0.36)
 USUAL_DETAIL = 0.7  # the detail that those thresholds suit
 SMALLEST_REGION = 0.003  # as a share of the image
 MOST_CLUSTERS = 24
-LAYER_COST = 15.0  # roughly the nats that the layer of a small region costs
+PARTITIONS = 2  # starts, of those that the collapsed ELBO likes best
 STRATEGIES = ("auto", "contours", "appearance", "kmeans")
 
 
@@ -97,17 +99,23 @@ def _candidates(
     evidence, spatial = Evidence.of(image), bool(image.basis or image.cuts)
     if strategy == "kmeans":
         return [by_area(evidence.kmeans(image.size, rng), graph.areas)]
-    contours = []
+    found = []
+    if strategy == "auto" and image.cuts:
+        partitions = Partitions(image, graph).best(PARTITIONS, rng)
+        # Neighbours are merged by now. Regions that lie apart may still share a label.
+        cost = LAYER_COST if image.basis else None
+        found = [by_area(evidence.merged(z, cost, image.size), graph.areas) for z in partitions]
+        if image.borders:  # any start below is far behind these, since it ignores the borders
+            return found[::-1]
     if strategy == "contours" or (strategy == "auto" and spatial and graph.contours.any()):
         # Stronger evidence supports smaller regions, so it starts from finer cuts.
         detail = float(evidence.blocks.draw_count(evidence.statistics).mean()) / len(
             evidence.blocks.sizes
         )
         zoom = np.clip((USUAL_DETAIL / max(detail, 1e-9)) ** 0.35, 0.6, 1.7)
-        contours = contour_starts(graph, image.size, tuple(zoom * t for t in CONTOUR_THRESHOLDS))
-        # Under a contour kernel, starts from appearance find higher ELBOs and worse segments.
-        if strategy == "contours" or (image.basis and image.basis.uses_contours):
-            return contours
+        found += contour_starts(graph, image.size, tuple(zoom * t for t in CONTOUR_THRESHOLDS))
+        if strategy == "contours":
+            return found
     views = [evidence]
     if spatial:  # neighbours probably share a region, and so can pool their evidence
         neighbours = graph.adjacency(np.ones(len(graph.edges)))
@@ -119,7 +127,7 @@ def _candidates(
     if image.size < MOST_CLUSTERS:  # so few clusters may split a large region and miss a small one
         finer = evidence.merged(evidence.kmeans(MOST_CLUSTERS, rng))
         labellings += [finer] if labellings[0].max() < finer.max() < image.size else []
-    return contours + [by_area(labels, graph.areas) for labels in labellings]
+    return found + [by_area(labels, graph.areas) for labels in labellings]
 
 
 def given_start(
@@ -172,6 +180,23 @@ def simplified(structure: Structure, data: Data, found: Labelling) -> Labelling:
     regions, ends = _all_regions(structure, labels)
     merged = regions.merged(np.concatenate(inherited))
     return Labelling(labels, np.split(by_area(merged, np.ones(len(merged))), ends))
+
+
+def reordered(data: Data, found: Labelling) -> Labelling:
+    """The same regions in another depth order: those with the shortest borders come first.
+
+    A layer need not say anything where an earlier one covers it, as a background is covered.
+    """
+    orders = []
+    for scene, labels in zip(data, found.labels, strict=True):
+        ends = labels[scene.graph.edges]
+        cuts = scene.graph.lengths * (ends[:, 0] != ends[:, 1])
+        sizes = np.bincount(labels)
+        lengths = np.bincount(ends.ravel(), cuts.repeat(2), len(sizes))
+        orders.append(np.lexsort((lengths / np.maximum(sizes, 1), sizes == 0)))
+    labels = [np.argsort(order)[own] for order, own in zip(orders, found.labels, strict=True)]
+    categories = [own[order] for own, order in zip(found.categories or [], orders, strict=False)]
+    return Labelling(labels, categories or None)
 
 
 def _all_regions(structure: Structure, labels: Sequence[np.ndarray]) -> tuple[Evidence, np.ndarray]:

@@ -10,12 +10,13 @@ from dpyseg.models.kernels.base import (
     graph_of,
     is_built_in,
 )
-from dpyseg.models.kernels.contours import ContourKernel
+from dpyseg.models.kernels.contours import ContourKernel, GraphKernel
 from dpyseg.models.kernels.distance import DistanceKernel, Matern, SquaredExponential
 
 __all__ = [
     "ContourKernel",
     "DistanceKernel",
+    "GraphKernel",
     "Independent",
     "Kernel",
     "KernelProduct",

@@ -1,4 +1,4 @@
-"""The kernel that follows an image's contours."""
+"""Kernels on the graph of superpixels, with and without its contours."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -17,25 +17,21 @@ from dpyseg.preprocessing.graph import Graph
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContourKernel(Kernel):
-    """Layers that are smooth within the image's contours and free to jump across them.
+class GraphKernel(Kernel):
+    """Layers that spread from neighbour to neighbour. This is the default.
 
-    Neighbours are tied by the weight (border length / superpixel side) exp(-sharpness * contour).
-    With L the graph's Laplacian and M the areas in thousandths of the image, a layer solves
+    Neighbours are tied by the length of their border, in sides of a superpixel. With L the graph's
+    Laplacian and M the areas in thousandths of the image, a layer solves
     (L + decay M) u = sqrt(M) z for white noise z: a Matern field on the graph. A larger `decay`
-    shortens its reach. The default leaves it to the contours to end a segment, so on a graph
-    that has none the decay is at least 0.03.
+    shortens its reach.
     """
 
-    sharpness: float = 15.0
-    decay: float = 0.0003
+    decay: float = 0.03
     rank: int = 24
     least_noise: float = 0.04
-    uses_contours: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_positive("sharpness", self.sharpness)
         check_positive("decay", self.decay)
 
     def covariance(self, graph: Graph | Scene) -> Tensor:
@@ -52,15 +48,37 @@ class ContourKernel(Kernel):
 
     def _equation(self, graph: Graph) -> tuple[SuperLU, Tensor]:
         """L + decay M, factorised, and the diagonal of M as an (N, 1) column."""
-        ties = (
-            graph.lengths / np.sqrt(graph.areas.mean()) * np.exp(-self.sharpness * graph.contours)
-        )
-        mass = 1000 * graph.areas / graph.areas.sum()
-        adjacency = graph.adjacency(ties)
-        decay = self.decay if graph.contours.any() else max(self.decay, 0.03)
+        ties, decay = self._ties_and_decay(graph)
+        mass, adjacency = 1000 * graph.areas / graph.areas.sum(), graph.adjacency(ties)
         operator = sparse.diags_array(adjacency.sum(1) + decay * mass) - adjacency
         solver = splu(operator.tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
         return solver, torch.from_numpy(mass)[:, None]
+
+    def _ties_and_decay(self, graph: Graph) -> tuple[np.ndarray, float]:
+        return graph.relative_lengths, self.decay
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContourKernel(GraphKernel):
+    """Layers that are smooth within the image's contours and free to jump across them.
+
+    It is `GraphKernel` with each tie weakened by exp(-sharpness * contour). The default leaves it
+    to the contours to end a segment, so on a graph that has none the decay is at least 0.03.
+
+    Declare it with ``borders=None``, or the model reads the contours twice.
+    """
+
+    sharpness: float = 15.0
+    decay: float = 0.0003
+    uses_contours: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("sharpness", self.sharpness)
+
+    def _ties_and_decay(self, graph: Graph) -> tuple[np.ndarray, float]:
+        ties = graph.relative_lengths * np.exp(-self.sharpness * graph.contours)
+        return ties, self.decay if graph.contours.any() else max(self.decay, 0.03)
 
 
 def _leading_correlations(solver: SuperLU, mass: Tensor, rank: int) -> Tensor:

@@ -28,12 +28,12 @@ class Measurement:
     visible: Tensor | None = None  #: (N,): 0 for rows that are held out, and 1 for the others
 
     @classmethod
-    def of(cls, scene: Scene, name: str, detail: float | None) -> Self:
+    def of(cls, scene: Scene, name: str, detail: float | None, factor: float = 1.0) -> Self:
         """A model may be run hundreds of times on one scene, so this is remembered."""
         known = _MEASUREMENTS.setdefault(scene, {})
-        key = name, detail, scene.measurements[name]._version  # that counts changes in place
+        key = name, detail, factor, scene.measurements[name]._version  # it counts changes in place
         if key not in known:
-            known[key] = cls._measured(scene, name, detail)
+            known[key] = cls._measured(scene, name, detail and detail * factor)
         return known[key]
 
     @classmethod

@@ -7,6 +7,7 @@ import torch
 from pyro.ops.provenance import ProvenanceTensor, get_provenance
 from torch import Tensor
 
+from dpyseg.models.borders import BorderConditional
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.models.likelihoods.observing import ClassConditional
 from dpyseg.models.tracing.structure import Program, Site, Structure, retrace, trace_sites
@@ -61,6 +62,8 @@ def _signatures(structure: Structure, again: dict[str, Site]) -> dict[str, Tenso
             )
         elif isinstance(prior, ClassConditional):
             signatures[name] = torch.tensor(prior.weight)
+        elif isinstance(prior, BorderConditional):
+            signatures[name] = torch.ones(())
         else:
             signatures[name] = log_density(site, prior)
     return signatures

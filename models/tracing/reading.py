@@ -13,6 +13,7 @@ from pyro.distributions import Beta, Independent, Normal, constraints
 from torch import Tensor
 
 from dpyseg.models.base import Model
+from dpyseg.models.borders import BorderConditional
 from dpyseg.models.distributions import (
     FirstLayer,
     FirstUnderThreshold,
@@ -24,6 +25,7 @@ from dpyseg.models.likelihoods.base import ConjugateLikelihood
 from dpyseg.models.likelihoods.observing import ClassConditional
 from dpyseg.models.tracing.probing import probe
 from dpyseg.models.tracing.structure import (
+    Cuts,
     ImageStructure,
     Observation,
     Program,
@@ -92,7 +94,12 @@ def _read(sites: dict[str, Site], params: dict[str, int], data: Data) -> Structu
             if (labels := source(site.prior.labels)) not in observers:
                 raise _Unrecognised
             observers[labels].append(site)
-    images = [_read_image(labels, found, source) for labels, found in observers.items()]
+    borders = {
+        by_value.get(id(site.prior.labels)): site
+        for site in sites.values()
+        if type(site.prior) is BorderConditional and site.observed
+    }
+    images = [_read_image(z, found, borders.get(z), source) for z, found in observers.items()]
     if not images or [i.labels.value.shape for i in images] != [(len(scene),) for scene in data]:
         raise _Unrecognised
     if len({(type(image.labels.prior), image.categories is None) for image in images}) > 1:
@@ -102,13 +109,14 @@ def _read(sites: dict[str, Site], params: dict[str, int], data: Data) -> Structu
     if len(shared) > 1 or len(set(own) | shared) < len(own) + len(shared):
         raise _Unrecognised  # images are tied in some other way than through categories
     used |= {each.site for image in images for each in image.observations}
+    used |= {image.borders for image in images if image.borders}
     structure = Structure(sites, params, images, [s for s in sites.values() if s not in used])
     structure.fallback_reasons.extend(_departures(structure))
     return structure
 
 
 def _read_image(
-    labels: Site, observers: list[Site], source: Callable[[Tensor], Site]
+    labels: Site, observers: list[Site], borders: Site | None, source: Callable[[Tensor], Site]
 ) -> ImageStructure:
     indices = [site.prior.categories for site in observers] or [None]
     if any(index is not indices[0] for index in indices):
@@ -130,7 +138,10 @@ def _read_image(
         if not (_unbounded(sticks) and _unbounded(layers)):
             raise _Unrecognised  # a Gaussian guide would leave the prior's support
     shared = categories and _sticks_of(categories, source)
-    image = ImageStructure(labels, observations, categories, shared, sticks, layers)
+    image = ImageStructure(labels, observations, categories, shared, sticks, layers, borders)
+    if borders:
+        inside, between = borders.prior.log_densities(borders.value)
+        image.cuts.append(Cuts(borders.prior.ends, inside - between))
     if labels.observed:
         each = torch.arange(image.size, device=labels.value.device)
         image.potentials.append(IMPOSSIBLE * (labels.value[:, None] != each))

@@ -87,6 +87,7 @@ class ImageStructure:
     category_sticks: Site | None = None  #: shared by all images; None with a single category
     sticks: Site | None = None  #: thresholds or Beta sticks; None if there is a single region
     layers: Site | None = None  #: weights or explicit layers; None if the prior is not spatial
+    borders: Site | None = None  #: the observed contours, whose log odds are the first of `cuts`
     #: (N, T) fixed log factors on each label, from added sites and from known labels.
     potentials: list[Tensor] = field(default_factory=list)
     cuts: list[Cuts] = field(default_factory=list)  #: fixed costs on pairs of labels
@@ -104,11 +105,22 @@ class ImageStructure:
         explicit: Any = self.layers and getattr(self.layers.prior, "basis", None)
         return getattr(self.labels.prior, "basis", explicit)
 
+    @property
+    def has_label_terms(self) -> bool:
+        """Whether any factor on its labels is not normalised."""
+        return bool(self.potentials) or len(self.cuts) > (self.borders is not None)
+
     @lazy_property
     def evidence(self) -> Tensor:
         """(N, S): the evidence of all its observations, side by side."""
         nothing = self.labels.value.new_zeros(len(self.labels.value), 0, dtype=torch.float32)
         return torch.cat([nothing, *(each.evidence for each in self.observations)], 1)
+
+    @lazy_property
+    def uncut_borders(self) -> float:
+        """The log density of the observed contours if no border is cut."""
+        assert self.borders
+        return self.borders.prior.log_densities(self.borders.value)[0].double().sum().item()
 
     @lazy_property
     def blocks(self) -> Blocks:
@@ -202,7 +214,7 @@ def reread(
         new[site] = replace(site, prior=again[name].prior, value=value)
     images = []
     for image in structure.images:
-        roles = ("labels", "categories", "category_sticks", "sticks", "layers")
+        roles = ("labels", "categories", "category_sticks", "sticks", "layers", "borders")
         own = [
             replace(o, site=new[o.site], appearance=new[o.appearance]) for o in image.observations
         ]

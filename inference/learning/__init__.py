@@ -1,0 +1,1 @@
+"""Learning a model's hyperparameters from segmentations that people have made."""

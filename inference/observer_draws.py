@@ -1,0 +1,73 @@
+"""Segmentations that vary as people's do: the model, fitted again for observers drawn at random.
+
+One variational mode is far surer than people are, because it holds the hyperparameters at one
+value. `Observers` is the model's prior on those. A draw takes an observer from it, and finds the
+partition that the model then favours.
+"""
+
+import numpy as np
+import torch
+from pyro import poutine
+
+from dpyseg.guides import Guide
+from dpyseg.inference.bounds.elbo import FastELBO, has_fast_bound
+from dpyseg.inference.bounds.natural_gradient import NaturalGradient
+from dpyseg.inference.measuring import beliefs
+from dpyseg.inference.record import Fit
+from dpyseg.inference.run import Run, empty_store
+from dpyseg.inference.search.known_labels import respecting
+from dpyseg.inference.search.partitions import Partitions
+from dpyseg.inference.search.race import started
+from dpyseg.inference.search.starts import with_categories
+from dpyseg.models.isolation import isolated, single_threaded
+from dpyseg.models.observers import Observers
+from dpyseg.models.tracing.reading import structure_of
+from dpyseg.preprocessing.superpixels.merging import by_area
+
+REGIONS_AT_ONCE = 2**15  # the cells of all the draws in one batch
+SETTLING_STEPS = 3
+
+
+class ObserverDraws:
+    """Draws for the first image of a fit."""
+
+    def __init__(self, fit: Fit, found: np.ndarray) -> None:
+        """`found` is the fit's own (N,) labelling, whose borders every draw is free to take."""
+        self._fit, self._graph = fit, fit.data[0].graph
+        self._observers = getattr(poutine.unwrap(fit.declared), "observers", Observers())
+        with isolated(), torch.no_grad(), single_threaded():
+            self._structure = structure_of(fit.model, fit.data)
+            if not self._structure.images:
+                raise ValueError("draws need a model that is assembled from dpyseg's parts")
+            centred = self._structure
+            if isinstance(fit.guide, Guide):
+                centred = fit.guide.centred(fit.data, self._structure)
+            self._image = centred.images[0]
+            self._search = Partitions(self._image, self._graph, found)
+
+    def draws(self, count: int, seed: int) -> np.ndarray:
+        """(count, N) regions, of which no draw has more than the truncation."""
+        rng, search = np.random.default_rng(seed), self._search
+        batches = -(-count * len(search.cells) // REGIONS_AT_ONCE)
+        with isolated(seed), single_threaded():
+            sizes = [len(part) for part in np.array_split(np.arange(count), min(batches, count))]
+            cells = [search.drawn(self._observers, size, rng, self._image.size) for size in sizes]
+            regions = np.vstack(cells)[:, search.cell_of]
+            return np.stack([self._settled(z, rng) for z in regions]) if self._rough else regions
+
+    @property
+    def _rough(self) -> bool:
+        """Whether the layers decide where borders lie, or a likelihood does not integrate out."""
+        fast = has_fast_bound(self._fit.guide) and len(self._fit.data) == 1
+        return fast and bool(self._image.random_terms or not self._image.borders)
+
+    def _settled(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The labels after a few steps of SVI."""
+        fit, image, optim = self._fit, self._image, NaturalGradient()
+        labels = by_area(labels, self._graph.areas).clip(max=image.size - 1)
+        start = with_categories(self._structure, [respecting(image, self._graph, labels)], rng)
+        loss = FastELBO(optim, approximate=True, structure=self._structure)
+        guide = started(fit.guide, fit.data, start, {}, empty_store())
+        run = Run(fit.model, guide, fit.data, optim, loss, fit.options.tolerance)
+        run.advance(SETTLING_STEPS)
+        return beliefs(run, self._structure)[0][0].argmax(1)

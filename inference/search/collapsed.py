@@ -1,0 +1,225 @@
+"""The ELBO of a partition with all else at its optimum, and greedy ascent on it, in batches.
+
+With hard labels each region's appearance integrates out exactly, and so do the borders. Only the
+layers do not. For those a stand-in is read from the declared kernel and sticks, so a partition
+that is found here is a proposal, which SVI then judges by the true bound.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.special import gammaln
+from torch import Tensor
+
+from dpyseg.inference.search.grouping import Evidence
+from dpyseg.models.observers import Views
+from dpyseg.models.tracing.structure import ImageStructure
+from dpyseg.preprocessing.graph import Graph
+
+LAYER_COST = 15.0  # roughly the nats that the layer of a small region costs
+CUT_COST = 0.5  # of a layer's border, as a share of the prior log odds that neighbours are together
+SMALL = 0.5  # a region joins a neighbour without waiting to be chosen if it is this much smaller
+CELL_VIEW = 3.0, 1.8  # the factor on weights and the shift of contours at which cells are cut
+
+
+@dataclass(frozen=True, eq=False)
+class Collapsed:
+    """Copies of an image, each cut into regions. There are M regions and E borders in all."""
+
+    evidence: Evidence  #: its statistics are (M, S)
+    sizes: np.ndarray  #: (M,) in superpixels
+    places: np.ndarray  #: (M, 2) centres, times the sizes
+    potentials: np.ndarray  #: (M, T), or (M, 0)
+    copies: np.ndarray  #: (M,) the copy that each region belongs to
+    ends: np.ndarray  #: (2, E)
+    bonds: np.ndarray  #: (E,) the nats that it costs to keep two regions apart
+    slopes: np.ndarray  #: (E,) what that falls by, per unit of the contours' strength
+    members: np.ndarray  #: (copies, items) the region of each item that this began from
+    #: The stand-in for the prior: the nats per region, 1 - discount, and draws per superpixel.
+    prior: tuple[float, float, float]
+
+    @classmethod
+    def of(cls, image: ImageStructure, graph: Graph) -> Self:
+        """Each superpixel on its own."""
+        count, evidence = len(graph), Evidence.of(image)
+        prior, bonds = _prior(image, graph)
+        slopes = graph.relative_lengths * (
+            image.borders.prior.borders.slope if image.borders else 0
+        )
+        ends = np.hstack([graph.edges.T, *(cuts.ends.cpu().numpy() for cuts in image.cuts)])
+        bonds = np.hstack([bonds, *(cuts.costs.cpu().numpy() for cuts in image.cuts)])
+        tables = [table.detach().cpu().numpy() for table in image.potentials]
+        items = np.arange(count)
+        if not image.other_observations:  # counts are twice as quick in their own float32
+            evidence = replace(
+                evidence,
+                statistics=evidence.statistics.to(image.evidence.dtype),
+                prior=evidence.prior.to(image.evidence.dtype),
+            )
+        return cls(
+            replace(evidence, cuts=()),
+            np.ones(count),
+            graph.centres,
+            np.sum(tables, 0) if tables else np.zeros((count, 0)),
+            np.zeros(count, int),
+            ends,
+            bonds,
+            np.pad(slopes, (0, len(bonds) - len(slopes))),
+            items[None],
+            prior,
+        ).joined(items)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """(copies, items), each row numbered from 0."""
+        return self.members - self.members.min(1, keepdims=True)
+
+    def joined(self, groups: np.ndarray) -> Self:
+        """Given the group of each region, numbered from 0 and in the order of the copies."""
+        count, rows = int(groups.max()) + 1, np.arange(len(groups) + 1)
+        pool = sparse.csc_array(
+            (np.ones(len(groups), np.float32), groups, rows), (count, len(groups))
+        )
+        first, second = groups[self.ends]
+        apart = first != second
+        keys = (np.minimum(first, second) * count + np.maximum(first, second))[apart]
+        keys, border = np.unique(keys, return_inverse=True)
+        copies = np.empty(count, int)
+        copies[groups] = self.copies
+        return replace(
+            self,
+            evidence=self.evidence.like(torch.from_numpy(pool @ self.evidence.statistics.numpy())),
+            sizes=pool @ self.sizes,
+            places=pool @ self.places,
+            potentials=pool @ self.potentials,
+            copies=copies,
+            ends=np.stack(np.divmod(keys, count)),
+            bonds=np.bincount(border, self.bonds[apart]),
+            slopes=np.bincount(border, self.slopes[apart]),
+            members=groups[self.members],
+        )
+
+    def repeated(self, count: int) -> Self:
+        """Copies of a single one, whose items are its regions."""
+        size, offsets = len(self), len(self) * np.arange(count)
+        return replace(
+            self,
+            evidence=self.evidence.like(self.evidence.statistics.repeat(count, 1)),
+            sizes=np.tile(self.sizes, count),
+            places=np.tile(self.places, (count, 1)),
+            potentials=np.tile(self.potentials, (count, 1)),
+            copies=np.arange(count).repeat(size),
+            ends=(self.ends[:, None] + offsets[:, None]).reshape(2, -1),
+            bonds=np.tile(self.bonds, count),
+            slopes=np.tile(self.slopes, count),
+            members=np.arange(size) + offsets[:, None],
+        )
+
+    def partitioned(self, labels: np.ndarray) -> Self:
+        """A copy of a single one for each row of (copies, M) labels, cut into connected parts."""
+        copies, flat = self.repeated(len(labels)), labels.ravel()
+        return copies._across(flat[copies.ends[0]] == flat[copies.ends[1]])
+
+    def seen_by(self, views: Views) -> Self:
+        """A copy of a single one for each observer, with the evidence as they weigh it."""
+        copies = self.repeated(len(views.shifts))
+        weights = views.weights.reshape(len(copies), -1).repeat(self.evidence.blocks.sizes, 1)
+        shifts = views.shifts.ravel()[copies.ends].mean(0)
+        evidence = copies.evidence.like(copies.evidence.statistics.mul_(torch.from_numpy(weights)))
+        return replace(copies, evidence=evidence, bonds=copies.bonds - copies.slopes * shifts)
+
+    def cells(self) -> np.ndarray:
+        """(M,): groups that not even a very fine observer would part."""
+        weights = np.full((1, len(self), len(self.evidence.blocks.sizes)), CELL_VIEW[0])
+        fine = self.seen_by(Views(weights, np.full((1, len(self)), CELL_VIEW[1])))
+        return replace(fine, prior=(0.0, 1.0, 0.0)).merged().labels[0]
+
+    def scores(self) -> np.ndarray:
+        """(copies,): the ELBO of each copy's partition, up to a constant that they share."""
+        count, own = len(self.members), self._own_scores()
+        cuts = np.bincount(self.copies[self.ends[0]], self.bonds, count)
+        return np.bincount(self.copies, own, count) - cuts
+
+    def merged(self, most: int | None = None) -> Self:
+        """Merge neighbours while that raises the ELBO, or while a copy has over `most` regions."""
+        regions = self
+        while len(regions.bonds):
+            gains = regions._gains()
+            chosen = regions._chosen(gains)
+            if most:
+                chosen |= regions._forced(gains, chosen, most)
+            if not chosen.any():
+                break
+            regions = regions._across(chosen)
+        return regions
+
+    def _across(self, borders: np.ndarray) -> Self:
+        links = np.ones(borders.sum(), bool), tuple(self.ends[:, borders])
+        groups = connected_components(sparse.csr_array(links, (len(self),) * 2), directed=False)[1]
+        return self.joined(groups.astype(int))
+
+    def _score(self, statistics: Tensor, sizes: np.ndarray, potentials: np.ndarray) -> np.ndarray:
+        cost, shape, draws = self.prior
+        prior = gammaln(shape + draws * (sizes - 1)) - gammaln(shape) - cost
+        known = potentials.max(1) if potentials.shape[1] else 0
+        return self.evidence.log_marginal(statistics).numpy() + prior + known
+
+    def _own_scores(self) -> np.ndarray:
+        return self._score(self.evidence.statistics, self.sizes, self.potentials)
+
+    def _gains(self) -> np.ndarray:
+        """(E,): what removing each border would gain."""
+        (first, second), own = self.ends, self._own_scores()
+        statistics = self.evidence.statistics.numpy()
+        together = self._score(
+            torch.from_numpy(statistics[first] + statistics[second]),
+            self.sizes[first] + self.sizes[second],
+            self.potentials[first] + self.potentials[second],
+        )
+        return together - own[first] - own[second] + self.bonds
+
+    def _chosen(self, gains: np.ndarray) -> np.ndarray:
+        """(E,): the borders that both their regions like best, or that a much smaller one does."""
+        ranks, best = np.empty(len(gains), int), np.full(len(self), -1)
+        ranks[gains.argsort()] = np.arange(len(gains))
+        for side in self.ends:
+            np.maximum.at(best, side, ranks)
+        liked, sizes = best[self.ends] == ranks, self.sizes[self.ends]
+        return (gains > 0) & (liked.all(0) | (liked & (sizes <= SMALL * sizes[::-1])).any(0))
+
+    def _forced(self, gains: np.ndarray, chosen: np.ndarray, most: int) -> np.ndarray:
+        """(E,): the cheapest borders of each copy that has too many regions and nothing to gain."""
+        count, owners = len(self.members), self.copies[self.ends[0]]
+        excess = np.bincount(self.copies, minlength=count) - most
+        excess[owners[chosen]] = 0
+        order = np.lexsort((-gains, owners))
+        ranks = np.empty(len(gains), int)
+        ranks[order] = np.arange(len(gains)) - np.searchsorted(owners[order], owners[order])
+        return ranks < np.ceil(excess[owners] / 3)
+
+
+def _prior(image: ImageStructure, graph: Graph) -> tuple[tuple[float, float, float], np.ndarray]:
+    """A stand-in for the prior of a partition: `Collapsed.prior`, and the cost of each cut.
+
+    With no layers, it is the Pitman-Yor process's own law of partitions. Layers tie neighbours
+    together, so that cuts cost more, and the superpixels count as fewer independent draws.
+    """
+    sticks = image.sticks and getattr(image.sticks.prior, "sticks", image.sticks.prior)
+    shape, rest = (
+        float(getattr(sticks, name, torch.ones(1)).detach().flatten()[0])
+        for name in ("concentration1", "concentration0")
+    )
+    if not (image.basis and len(graph.edges)):
+        return (-np.log(rest), shape, 1.0), np.zeros(len(graph.edges))
+    first, second = image.basis.loadings.detach().cpu().numpy()[graph.edges.T]
+    # The chance that two neighbours lie on opposite sides of a layer's median.
+    parted = np.arccos((first * second).sum(1).clip(-0.999, 0.999), dtype=float) / np.pi
+    bonds = CUT_COST * graph.relative_lengths * np.log(1 / parted - 1)
+    return (LAYER_COST - np.log(rest), shape, min(2 * parted.mean(), 1) ** 2), bonds

@@ -1,0 +1,55 @@
+"""Proposing partitions of an image: by merging, and by splitting what has been merged."""
+
+import numpy as np
+
+from dpyseg.inference.search.collapsed import Collapsed
+from dpyseg.models.observers import Observers
+from dpyseg.models.tracing.structure import ImageStructure
+from dpyseg.preprocessing.graph import Graph
+
+PROPOSALS = 8  # observers whose cuts are tried
+ROUNDS = 2  # of splitting
+
+
+class Partitions:
+    """The search for one image. It works on cells, which are far fewer than the superpixels."""
+
+    def __init__(
+        self, image: ImageStructure, graph: Graph, found: np.ndarray | None = None
+    ) -> None:
+        """No cell crosses a border of the (N,) labels `found`."""
+        self.superpixels = Collapsed.of(image, graph)
+        self.cell_of = self.superpixels.cells()
+        if found is not None:
+            pairs = self.cell_of * (found.max() + 1) + found
+            self.cell_of = self.superpixels.partitioned(pairs[None]).labels[0]
+        self.cells = self.superpixels.joined(self.cell_of)
+
+    def drawn(
+        self, observers: Observers, count: int, rng: np.random.Generator, most: int | None = None
+    ) -> np.ndarray:
+        """(count, cells): the partition that each of some random observers would find."""
+        places, blocks = self.cells.places / self.cells.sizes[:, None], self.cells.evidence.blocks
+        views = observers.sample(count, places, len(blocks.sizes), rng)
+        return self.cells.seen_by(views).merged(most).labels
+
+    def best(self, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """Up to `count` distinct (N,) partitions, the most promising first.
+
+        Merging cannot undo an early mistake. So each round splits the regions of the best partition
+        along the borders of each other one, and merges the pieces again.
+        """
+        own = Observers(detail=0, contours=0, attention=0, locality=0)
+        others = self.drawn(Observers(), PROPOSALS, rng)
+        pool = self.cells.partitioned(np.vstack([self.drawn(own, 1, rng), others])).merged()
+        labels, scores = pool.labels, pool.scores()
+        for _ in range(ROUNDS):
+            pool = self.cells.partitioned(
+                labels[scores.argmax()] * len(self.cells) + others
+            ).merged()
+            improved = pool.scores().max() > scores.max() + 1e-3
+            labels, scores = np.vstack([labels, pool.labels]), np.hstack([scores, pool.scores()])
+            if not improved:
+                break
+        distinct = np.unique(-scores.round(3), return_index=True)[1]
+        return [labels[row][self.cell_of] for row in distinct[:count]]

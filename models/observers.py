@@ -1,0 +1,53 @@
+"""The hyperprior on how one person's segmentation differs from another's."""
+
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from dpyseg.preprocessing.checks import make_plain
+
+
+class Views(NamedTuple):
+    """What each of B observers makes of the evidence at M places."""
+
+    weights: np.ndarray  #: (B, M, F): factors on the weights of F histograms or values
+    shifts: np.ndarray  #: (B, M): added to the strengths of the contours
+
+
+@dataclass(frozen=True)
+class Observers:
+    """People differ in how finely they cut, and in what they attend to.
+
+    Each observer sees the model with hyperparameters of their own::
+
+        fineness(x)   = N(0, 1) + locality * f(x),   f a smooth random function of unit variance
+        ln weight     = the model's + detail * fineness(x) + N(0, attention^2)
+        strength      = the image's + contours * fineness(x)
+
+    A fit is that of the median observer. Draws of a segmentation each take a random one.
+    """
+
+    detail: float = 1.2  #: the standard deviation of the logarithm of `detail`
+    contours: float = 0.6  #: that of the strength at which a border is cut
+    attention: float = 0.5  #: that of the logarithm of each feature's weight
+    locality: float = 0.5  #: how much fineness varies within an image, against between observers
+
+    def __post_init__(self) -> None:
+        make_plain(self)
+        for name in (each.name for each in fields(self)):
+            if not isinstance(x := getattr(self, name), int | float) or not 0 <= x <= 5:
+                raise ValueError(f"the observers' {name} must lie in [0, 5], not {x!r}")
+
+    def sample(
+        self, count: int, places: np.ndarray, features: int, rng: np.random.Generator
+    ) -> Views:
+        """`count` observers, at (M, 2) places. They span the range of fineness evenly."""
+        overall = ndtri((rng.permutation(count) + rng.uniform(0.001, 0.999, count)) / count)
+        waves = places @ rng.normal(0, 4, (count, 2, 4)) + rng.uniform(0, 2 * np.pi, (count, 1, 4))
+        fineness = overall[:, None] + self.locality * np.cos(waves).sum(-1) / np.sqrt(2)
+        attention = rng.normal(0, self.attention, (count, 1, features))
+        return Views(
+            np.exp(self.detail * fineness[..., None] + attention), self.contours * fineness
+        )
