@@ -50,6 +50,12 @@ class LabelTerm:
             )
         if not (table < torch.inf).all():
             raise ValueError(f"{type(self).__name__} has NaN or infinite potentials")
+        if 1 < table.shape[1] < size and (table.logsumexp(1).abs() < 1e-3).all():
+            raise ValueError(
+                f"{type(self).__name__} has log probabilities of {table.shape[1]} of the {size} "
+                "labels. The others would get 0, and so be preferred: pad the table to "
+                f"{size} columns (with -inf to rule them out), or lower the truncation"
+            )
         return F.pad(table.clamp(min=IMPOSSIBLE), (0, size - table.shape[1]))
 
 
@@ -89,7 +95,11 @@ class KnownLabels(LabelTerm):
 
 @dataclass(frozen=True)
 class Potentials(LabelTerm):
-    """An (N, T or fewer) table of log factors, such as a classifier's log probabilities."""
+    """An (N, T or fewer) table of log factors. Labels that have no column get 0.
+
+    A classifier's log probabilities are below 0, so pad them to T columns, with ``-inf`` to rule
+    the other labels out.
+    """
 
     log_factors: Any = field(repr=False)
 
@@ -124,9 +134,11 @@ def observe_terms(
     """Add one factor for all of an image's potentials, and one for all of its cuts."""
     tables = [table for term in terms if (table := term.table(scene, size)) is not None]
     if tables:
-        rows = torch.arange(len(scene), device=scene.device)
+        rows, stacked = torch.arange(len(scene), device=scene.device), torch.stack(tables)
+        if stuck := rows[(stacked <= IMPOSSIBLE).any(0).all(1)].tolist():
+            raise ValueError(f"label_terms rule out every label of superpixel {stuck[0]}")
         with plate:
-            pyro.factor(prefix + "label_potentials", torch.stack(tables).sum(0)[rows, labels])
+            pyro.factor(prefix + "label_potentials", stacked.sum(0)[rows, labels])
     costs = [_checked_costs(term, scene) for term in terms]
     if costs := [cost for cost in costs if cost is not None]:
         first, second = torch.from_numpy(scene.graph.edges).to(scene.device).T

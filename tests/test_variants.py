@@ -325,3 +325,17 @@ COUNTS = painted(TRUTH)
 def test_an_invalid_part_is_refused_by_name(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+def test_log_probabilities_of_some_labels_must_be_padded():
+    log_probs = np.log(0.1 + 0.8 * np.eye(2)[TRUTH.ravel()])
+    with pytest.raises(ValueError, match="log probabilities of 2 of the 3 labels"):
+        fitted(COUNTS, label_terms=[Potentials(log_probs)])
+    padded = np.pad(log_probs, ((0, 0), (0, 1)), constant_values=-np.inf)
+    fit = dpyseg.fit(replace(MODEL, label_terms=[Potentials(padded)]), painted(TRUTH))
+    assert (fit.assignments[0] == TRUTH.ravel()).all()
+
+
+def test_label_terms_that_contradict_each_other_are_refused():
+    with pytest.raises(ValueError, match="rule out every label of superpixel 5"):
+        fitted(COUNTS, label_terms=[KnownLabels({5: 0}), KnownLabels({5: 1})])
