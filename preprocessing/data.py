@@ -1,5 +1,6 @@
 """The data that models observe."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,10 +16,20 @@ from dpyseg.preprocessing.images.enlarging import NO_SEGMENT, bounds, enlarge, f
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
 
+def _real(name: str, value: ArrayLike | Tensor) -> Tensor:
+    """As a tensor, unless casting it to floats would drop a mask or an imaginary part."""
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries: fill them, or leave their rows out")
+    given = value if isinstance(value, Tensor) else torch.tensor(np.array(value))
+    if given.is_complex():
+        raise ValueError(f"{name} must be real, not complex")
+    return given
+
+
 @exclusive(keep_no_grad=True)
 def whole_counts(name: str, value: ArrayLike | Tensor) -> Tensor:
     """As float32, checked."""
-    counts = (value if isinstance(value, Tensor) else torch.tensor(np.array(value))).float()
+    counts = _real(name, value).float()
     if counts.numel() and counts.min() < 0:
         raise ValueError(f"{name} has negative counts")
     if counts.frac().any():  # true of NaN and infinity too
@@ -29,9 +40,19 @@ def whole_counts(name: str, value: ArrayLike | Tensor) -> Tensor:
 @exclusive(keep_no_grad=True)
 def finite_values(name: str, value: ArrayLike | Tensor) -> Tensor:
     """As float32 columns, checked."""
-    values = (value if isinstance(value, Tensor) else torch.tensor(np.array(value))).float()
+    given = _real(name, value)
+    values = given.float()
     if not values.isfinite().all():
         raise ValueError(f"{name} must be finite, but has NaN or infinite entries")
+    if given.dtype != values.dtype and given.ndim and len(given) > 1 and given.numel():
+        spread, centre = torch.std_mean(given.double(), 0)
+        # Below the lower limit, the column is a constant with rounding errors.
+        if ((1e-13 * centre.abs() < spread) & (spread < 1e-6 * centre.abs())).any():
+            warnings.warn(
+                f"{name} has a column that varies by less than a millionth of its mean, which is "
+                "too little for float32: subtract the mean first",
+                stacklevel=2,
+            )
     values = values[:, None] if values.ndim == 1 else values
     return values.detach().clone() if values.is_inference() or values.requires_grad else values
 

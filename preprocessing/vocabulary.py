@@ -111,7 +111,7 @@ class Vocabulary:
             if (found := grids[name].shape[2]) != (expected := self.centres[name].shape[1]):
                 raise ValueError(f"{name!r} gave {found} values for each pixel, not {expected}")
             sums = _sums(grids[name].astype(np.float64), graph)
-            values[name] = torch.from_numpy(sums / graph.areas[:, None])
+            values[name] = torch.from_numpy(sums / graph.areas[:, None]).float()
         return values
 
     def columns(self, kind: str) -> dict[str, int]:

@@ -127,3 +127,21 @@ def test_the_label_command_takes_values_and_refuses_impossible_categories(album,
     path.write_bytes(packed(header, arrays))
     with pytest.raises(dpyseg.FormatError, match="rate_tril is out of its range"):
         dpyseg.load(path)
+
+
+@pytest.mark.parametrize("kind", ["counts", "values"])
+def test_masked_and_complex_tables_are_refused(kind):
+    table = np.array([[1], [9999]])
+    with pytest.raises(ValueError, match=rf"{kind}\['x'\] has masked entries"):
+        Scene(Graph.grid(1, 2), **{kind: {"x": np.ma.masked_equal(table, 9999)}})
+    with pytest.raises(ValueError, match="must be real"):
+        Scene(Graph.grid(1, 2), **{kind: {"x": table + 1j}})
+    Scene(Graph.grid(1, 2), **{kind: {"x": np.ma.masked_equal(table, 0)}})
+
+
+@pytest.mark.filterwarnings("error")
+def test_values_that_float32_would_flatten_give_a_warning():
+    with pytest.warns(UserWarning, match=r"values\['x'\].*subtract the mean"):
+        Scene(Graph.grid(1, 2), values={"x": [1e8, 1e8 + 4]})
+    for harmless in ([1e4, 1e4 + 4], [0.3, 0.1 + 0.2], [0, 0]):
+        Scene(Graph.grid(1, 2), values={"x": harmless})
