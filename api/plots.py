@@ -12,7 +12,13 @@ from skimage.util import montage
 
 from dpyseg.analysis import pictures
 from dpyseg.analysis.comparison import Comparison, check_request
-from dpyseg.analysis.predictive import fitted_structure, replays, visible_rows
+from dpyseg.analysis.predictive import (
+    fitted_structure,
+    given_totals,
+    measured_sites,
+    replays,
+    visible_rows,
+)
 from dpyseg.analysis.topic_pictures import glyphs
 from dpyseg.api.features.extractor import Extractor, check_layer
 from dpyseg.api.segmentation import Segmentation
@@ -197,8 +203,9 @@ def appearance(
 ) -> Figure:
     """The words of each category in use or, without categories, of the first image's regions.
 
-    Given the name of values, it shows their means and standard deviations. The default is
-    ``"colour"`` or, in data without that, the first name.
+    Given the name of values, it shows their means and standard deviations. Counts other than
+    colours are shown as means if the likelihood describes their totals, as `Poisson` does. The
+    default is ``"colour"`` or, in data without that, the first name.
 
     Examples
     --------
@@ -223,6 +230,7 @@ def appearance(
         ax.legend(title=kind, ncols=1 + len(used) // 9, loc="upper left", bbox_to_anchor=(1, 1))
         return figure
     words = probs[:, used].T @ rows
+    means = words / probs[:, used].sum(0)[:, None]
     words /= words.sum(1, keepdims=True).clip(min=1e-9)
     vocabulary = fit.data.vocabulary
     feature = vocabulary and next((f for f in vocabulary.features if f.name == histogram), None)
@@ -236,7 +244,12 @@ def appearance(
         ax.set(xlabel="Share of the pixels", xlim=(0, 1))
         ax.invert_yaxis()
     else:
-        figure.colorbar(ax.imshow(words, aspect="auto", cmap="Blues"), ax=ax, label="Probability")
+        structure = fitted_structure(fit)
+        sites = (measured_sites(structure, image).get(histogram) for image in structure.images)
+        with_totals = any(site is not None and not given_totals(site) for site in sites)
+        shown, label = (means, "Mean count") if with_totals else (words, "Probability")
+        figure.colorbar(ax.imshow(shown, aspect="auto", cmap="Blues"), ax=ax, label=label)
+        ax.locator_params("x", integer=True, min_n_ticks=1)
         ax.set_xlabel(f"Word of {histogram}")
     ax.set_yticks(np.arange(len(used)), used)
     ax.set_ylabel(kind)

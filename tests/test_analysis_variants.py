@@ -282,3 +282,12 @@ def test_a_scene_of_values_has_plots_and_calibrated_draws():
     assert result.same_segment((0, 0), (5, 1)) > result.same_segment((0, 0), (0, 7)) + 0.5
     other_units = replace_values(VALUES[0].values["bands"] * torch.tensor([1e3, 1, 1e-3]))
     np.testing.assert_allclose(mean_descriptors(other_units), mean_descriptors(VALUES), atol=1e-5)
+
+
+def test_the_plot_of_poisson_counts_shows_their_totals():
+    ax, bar = plots.appearance(fitted("poisson")).axes
+    counts = photons()[0].counts["photons"].numpy()
+    means = [counts[k == TRUTH].mean(0) for k in (0, 1)]
+    np.testing.assert_allclose(ax.images[0].get_array(), means, rtol=0.01)
+    assert bar.get_ylabel() == "Mean count" and not (ax.get_xticks() % 1).any()
+    assert plots.appearance(fitted("mixed"), "colour").axes[1].get_ylabel() == "Probability"
