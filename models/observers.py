@@ -22,16 +22,18 @@ class Observers:
 
     Each observer sees the model with hyperparameters of their own::
 
-        fineness(x)   = N(0, 1) + locality * f(x),   f a smooth random function of unit variance
+        fineness(x)   = N(mean, 1) + locality * f(x),   f a smooth random function of unit variance
         ln weight     = the model's + detail * fineness(x) + N(0, attention^2)
         strength      = the image's + contours * fineness(x)
 
-    A fit is that of the median observer. Draws of a segmentation each take a random one.
+    A fit is that of an observer whose fineness is 0. Draws of a segmentation each take a random one.
     """
 
     detail: float = 1.2  #: the standard deviation of the logarithm of `detail`
     contours: float = 0.6  #: that of the strength at which a border is cut
     attention: float = 0.5  #: that of the logarithm of each feature's weight
+    #: People cut more finely than the one segmentation that agrees best with them all.
+    mean: float = 0.3
     locality: float = 0.5  #: how much fineness varies within an image, against between observers
 
     def __post_init__(self) -> None:
@@ -46,7 +48,7 @@ class Observers:
         """`count` observers, at (M, 2) places. They span the range of fineness evenly."""
         overall = ndtri((rng.permutation(count) + rng.uniform(0.001, 0.999, count)) / count)
         waves = places @ rng.normal(0, 4, (count, 2, 4)) + rng.uniform(0, 2 * np.pi, (count, 1, 4))
-        fineness = overall[:, None] + self.locality * np.cos(waves).sum(-1) / np.sqrt(2)
+        fineness = self.mean + overall[:, None] + self.locality * np.cos(waves).sum(-1) / np.sqrt(2)
         attention = rng.normal(0, self.attention, (count, 1, features))
         return Views(
             np.exp(self.detail * fineness[..., None] + attention), self.contours * fineness
