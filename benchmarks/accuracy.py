@@ -17,6 +17,7 @@ from dpyseg.inference.search.grouping import Evidence
 from dpyseg.models import DPY, HPY, SquaredExponential, ThesisDPY
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Embedding, NormalizedCuts, Watershed, read_image
+from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.superpixels.merging import merge_by_contour
 
 Labellings = Iterator[tuple[str, np.ndarray]]
@@ -28,12 +29,17 @@ MERGE_THRESHOLDS = tuple(percent / 100 for percent in range(30, 81, 5))
 SCALES, SIGMAS, MIN_SIZES = (300, 500, 700), (0.6, 0.8, 1.2), (500, 1500, 3000)
 
 
+def mean_embeddings(data: Data) -> np.ndarray:
+    """(N, D): each superpixel's mean embedding, as far as its words tell."""
+    assert data.vocabulary
+    counts = data[0].counts["embedding"].numpy()
+    return counts / counts.sum(1, keepdims=True) @ data.vocabulary.centres["embedding"]
+
+
 def no_model_rows(path: Path) -> Labellings:
     """The default's superpixels, contours and embedding, merged across the weakest borders."""
     data = dpyseg.preprocess(path, features=[Embedding()])
-    scene, counts = data[0], data[0].counts["embedding"].numpy()
-    assert data.vocabulary
-    embedding = counts / counts.sum(1, keepdims=True) @ data.vocabulary.centres["embedding"]
+    scene, embedding = data[0], mean_embeddings(data)
     for weight in EMBEDDING_WEIGHTS:
         cuts = merge_by_contour(scene.graph, MERGE_THRESHOLDS, weight * embedding)
         for threshold, regions in zip(MERGE_THRESHOLDS, cuts, strict=True):

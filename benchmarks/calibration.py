@@ -4,13 +4,19 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+from scipy.ndimage import maximum_filter
 from shared import bsds_examples, bsds_parser, print_table
 
 import dpyseg
 from dpyseg.analysis.metrics import agreement
+from dpyseg.analysis.pictures import borders
 from dpyseg.api.segmentation import segments_of
+from dpyseg.models.dpy import DPY
+from dpyseg.preprocessing.data import Data
 
 PAIRS, DRAWS, BINS = 20_000, 64, 10
+DETAILS = (0.2, 0.7, 3.0)
+REACH = 2  # pixels by which a boundary may be out of place
 
 
 def together(labellings: np.ndarray, pairs: np.ndarray) -> np.ndarray:
@@ -31,11 +37,34 @@ def reliability(forecast: np.ndarray, people: np.ndarray) -> np.ndarray:
     return np.array([(forecast[mask].mean(), people[mask].mean(), mask.mean()) for mask in masks])
 
 
+def boundary_forecasts(result: dpyseg.Segmentation, people: list[np.ndarray]) -> np.ndarray:
+    """(3, M): the people's boundaries, `labels`' own and `boundary_probability`, near each pixel."""
+    lines = [[borders(person) for person in people], [borders(result.labels)]]
+    near = [maximum_filter(np.array(x, float), 2 * REACH + 1, axes=(1, 2)).mean(0) for x in lines]
+    near.append(maximum_filter(result.boundary_probability, 2 * REACH + 1))
+    return np.reshape(near, (3, -1))[:, ::7]
+
+
+def mean_segments(data: Data, detail: float) -> float:
+    result = dpyseg.Segmentation(dpyseg.fit(DPY(detail=detail), data))
+    return sum(count * share for count, share in result.count_distribution.items())
+
+
+def with_two_constants(same: np.ndarray, people: np.ndarray) -> np.ndarray:
+    return np.where(same == 1, people[same == 1].mean(), people[same == 0].mean())
+
+
+def row(name: str, forecast: np.ndarray, baseline: np.ndarray, people: np.ndarray) -> list[str]:
+    score, curve = brier(forecast, people), reliability(forecast, people)
+    error = np.abs(curve[:, 0] - curve[:, 1]) @ curve[:, 2]
+    return [name, f"{score:.4f}", f"{score / brier(baseline, people) - 1:+.1%}", f"{error:.3f}"]
+
+
 def main() -> None:
     parser = bsds_parser(__doc__)
     parser.add_argument("--figure", type=Path, help="where to draw the reliability curve")
     options = parser.parse_args()
-    rng, shares, rand = np.random.default_rng(0), [], []
+    rng, shares, rand, lines, counts = np.random.default_rng(0), [], [], [], []
     for path, people in bsds_examples(options):
         result = dpyseg.segment(path)
         scene, pairs = result.fit.data[0], rng.integers(result.labels.size, size=(2, PAIRS))
@@ -44,6 +73,8 @@ def main() -> None:
         ]
         groups = (np.stack(people), result.labels[None], np.stack(mode), result.sample(DRAWS))
         shares.append([together(group, pairs) for group in groups])
+        lines.append(boundary_forecasts(result, people))
+        counts.append([mean_segments(result.fit.data, detail) for detail in DETAILS])
         surest = np.argsort(result.uncertainty.ravel(), kind="stable")[
             : int(0.8 * result.labels.size)
         ]
@@ -57,7 +88,7 @@ def main() -> None:
         )
 
     human, same, variational, calibrated = np.concatenate(shares, axis=1)
-    baseline = np.where(same == 1, human[same == 1].mean(), human[same == 0].mean())
+    baseline = with_two_constants(same, human)
     forecasts = {
         "`labels`, with the best two constants": baseline,
         "`fit.sample`, one variational mode": variational,
@@ -65,14 +96,18 @@ def main() -> None:
     }
     rows, (figure, ax) = [], plt.subplots(figsize=(4.4, 4), layout="constrained")
     for name, forecast in forecasts.items():
-        score, curve = brier(forecast, human), reliability(forecast, human)
-        error = np.abs(curve[:, 0] - curve[:, 1]) @ curve[:, 2]
-        rows.append(
-            [name, f"{score:.4f}", f"{score / brier(baseline, human) - 1:+.1%}", f"{error:.3f}"]
-        )
+        rows.append(row(name, forecast, baseline, human))
         if forecast is not baseline:
+            curve = reliability(forecast, human)
             ax.plot(curve[:, 0], curve[:, 1], "o-", label=name.replace("`", ""))
-    print_table(["Forecast", "Brier score", "Against the first row", "Calibration error"], rows)
+    header = ["Forecast", "Brier score", "Against the first row", "Calibration error"]
+    print_table(header, rows)
+    human, own, probability = np.concatenate(lines, axis=1)
+    baseline = with_two_constants(own, human)
+    forecasts = {"The borders of `labels`, with the best two constants": baseline}
+    forecasts["`boundary_probability`"] = probability
+    print_table(header, [row(name, x, baseline, human) for name, x in forecasts.items()])
+    print(f"Segments in a draw at a detail of {DETAILS}: {np.mean(counts, 0).round(1)}")
     print("PRI of all pixels {:.3f}, and of the surest 80% {:.3f}".format(*np.mean(rand, 0)))
     if options.figure:
         ax.plot([0, 1], [0, 1], "k:", linewidth=1)

@@ -26,15 +26,15 @@ class Observers:
         ln weight     = the model's + detail * fineness(x) + N(0, attention^2)
         strength      = the image's + contours * fineness(x)
 
-    A fit is that of an observer whose fineness is 0. Draws of a segmentation each take a random one.
+    A fit is that of an observer whose fineness is 0. Each draw of a segmentation takes a new one.
     """
 
-    detail: float = 1.2  #: the standard deviation of the logarithm of `detail`
-    contours: float = 0.6  #: that of the strength at which a border is cut
-    attention: float = 0.5  #: that of the logarithm of each feature's weight
+    detail: float = 1.0  #: the standard deviation of the logarithm of `detail`
+    contours: float = 1.0  #: that of the strength at which a border is cut
+    attention: float = 0.9  #: that of the logarithm of each feature's weight
     #: People cut more finely than the one segmentation that agrees best with them all.
-    mean: float = 0.3
-    locality: float = 0.5  #: how much fineness varies within an image, against between observers
+    mean: float = 0.4
+    locality: float = 0.7  #: how much fineness varies within an image, against between observers
 
     def __post_init__(self) -> None:
         make_plain(self)
