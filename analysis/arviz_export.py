@@ -161,6 +161,7 @@ def _dimensions(structure: Structure, real: set[str]) -> Dimensions:
             (image.sticks, (depth,)),
             (image.layers, (depth, values)),
             (image.categories, (region,)),
+            (image.borders, (prefix + "border",)),
         ):
             dims |= {part.name: own} if part else {}
         measured = measured_sites(structure, image)

@@ -15,13 +15,17 @@ from dpyseg.analysis.held_out import held_out_score, modelled_whole
 from dpyseg.analysis.predictive import fitted_structure, given_totals, visible_rows
 from dpyseg.analysis.tables import html_table
 from dpyseg.inference.record import Fit
+from dpyseg.models.borders import BorderConditional
 from dpyseg.models.likelihoods.observing import ClassConditional
 from dpyseg.preprocessing import Corpus, Data
 from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.exclusion import public
 
 MARKS = {
-    "*": "conditional on the image's contours, which other priors have not seen",
+    "*": (
+        "conditional on the image's contours, which others may not have seen; "
+        "a kernel that reads them sees them twice if the borders are observed too"
+    ),
     "+": "conditional on values that its kernel reads, which other priors have not seen",
     "~": "has factors that are not normalised, so its ELBO is off by an unknown constant",
     "!": "did not converge",
@@ -41,7 +45,8 @@ class Row:
     terms: dict[str, float]
     segments: float | None  #: regions in use, per image
     seconds: float
-    conditional: bool  #: whether the prior has seen the image's contours
+    #: Whether the image's contours are given: to its kernel or, in a held-out score, as borders.
+    conditional: bool
     converged: bool
     held_out: float | None = None  #: nats per held-out word or superpixel
     uses_values: bool = False  #: whether the prior has seen the scene's values
@@ -219,13 +224,17 @@ def _scored(fit: Fit, held_out: str | None) -> dict[str, _Scored]:
             own = _Scored(kind, site.value, site.scale, given_totals(site))
             if isinstance(site.prior, ClassConditional):
                 own = own._replace(weight=site.scale * site.prior.weight, hidden=hidden)
+            elif isinstance(site.prior, BorderConditional):
+                own = own._replace(kind="contours")
             scored[title] = own
     return scored
 
 
 def _difference(first: dict[str, _Scored], second: dict[str, _Scored]) -> str | None:
     for name in sorted(first.keys() ^ second.keys()):
-        return f"only one of them observes {name}"
+        borders = (first | second)[name].kind == "contours"
+        advice = " (declare both with borders=None, or both with borders=Borders())"
+        return f"only one of them observes {name}{advice if borders else ''}"
     for name, one in first.items():
         other = second[name]
         if not np.array_equal(one.table.cpu(), other.table.cpu()):
@@ -236,7 +245,8 @@ def _difference(first: dict[str, _Scored], second: dict[str, _Scored]) -> str | 
             return f"only one of them is multinomial, and so takes the totals of {name} as given"
         if not math.isclose(one.weight, other.weight, rel_tol=1e-6):
             weights = f"{one.weight:.4g} and {other.weight:.4g}"
-            return f"the likelihood weights of {name} differ ({weights}, set by detail)"
+            cause = "" if one.kind == "contours" else ", set by detail and feature_weights"
+            return f"the likelihood weights of {name} differ ({weights}{cause})"
     return None
 
 
@@ -274,7 +284,10 @@ def _held_out_row(name: str, group: list[Fit], table: str, splits: int, per_word
     )
     scores = [score(table, seed) for seed in range(splits)]
     spread = stdev(scores) if splits > 1 else None
-    return replace(_row(name, group), held_out=fmean(scores), spread=spread)
+    row = _row(name, group)
+    # The borders of a hidden superpixel are still observed, and hint at its class.
+    seen = row.conditional or any(image.borders for image in fitted_structure(group[0]).images)
+    return replace(row, held_out=fmean(scores), spread=spread, conditional=seen)
 
 
 def _title(program: Any) -> str:

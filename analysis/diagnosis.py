@@ -166,7 +166,8 @@ def _histograms(fit: Fit, seed: int) -> list[Finding]:
     message = f"The {name} counts scatter {spread:.1f} times as much as the model's replicates"
     if overweight > MOST_OVERWEIGHT:
         message += f", so they weigh {overweight:.1f} times too much, or a segment is missing."
-        return [Finding("histograms", "problem", f"{message} Lower detail, or raise truncation.")]
+        advice = "Lower detail or their entry in feature_weights, or raise truncation."
+        return [Finding("histograms", "problem", f"{message} {advice}")]
     return [Finding("histograms", "ok", f"{message}, which their weight allows for.")]
 
 

@@ -29,6 +29,7 @@ def fitted_structure(fit: Fit) -> Structure:
 def observations(structure: Structure) -> list[Site]:
     """The observed data: not factors, nor latent sites that were conditioned."""
     known = [histogram.site for image in structure.images for histogram in image.observations]
+    known += [image.borders for image in structure.images if image.borders]
     return known + [site for site in structure.others if site.observed and site.value.numel()]
 
 
@@ -95,7 +96,7 @@ class Replay:
         return torch.cat(parts)
 
     def _label_prior(self, image: ImageStructure) -> tuple[Tensor, Tensor]:
-        """A superpixel's possible labels, and their log probabilities given all other labels."""
+        """A superpixel's possible labels, and their log probabilities given all but its own row."""
         labels = self.sites[image.labels.name]
         if isinstance(labels.prior, FirstUnderThreshold) or image.labels.observed:
             return labels.value[None], torch.zeros((), device=labels.value.device)

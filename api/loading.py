@@ -17,7 +17,7 @@ from dpyseg.api.files.damage import (
 )
 from dpyseg.api.files.declarations import given_or_saved, to_json, vocabulary_from
 from dpyseg.api.files.saved_fits import saved_beliefs, saved_data, saved_params, saved_record
-from dpyseg.api.files.upgrading import upgrade_declarations, upgrade_params
+from dpyseg.api.files.upgrading import as_it_was, upgrade_declarations, upgrade_params
 from dpyseg.api.fitting import record_for
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.guides import Guide, RLDAGuide
@@ -63,6 +63,7 @@ def load(
             return Extractor.from_archive(header, arrays)
         if header["version"] == 1:
             upgrade_declarations(header, arrays)
+            model = model and as_it_was(model)
         declared = given_or_saved("model", model, header["model"])
         if header["model"] not in (None, to_json(declared)):
             raise FormatError(f"{path} was saved with another model: leave out model=")

@@ -76,7 +76,8 @@ class SegmentationFit(Fit):
         """How each latent site, added term and parameter was fitted, by its name.
 
         The routes are "conjugate", "natural gradient", "summed out", "gradient", "Newton",
-        "prior", "fixed term", "Adam" and, after a fallback, "stock optimiser".
+        "prior", "fixed term", "Adam" and, after a fallback, "stock optimiser". The observed
+        borders are a fixed term.
         """
         with isolated():
             structure = structure_of(self.model, self.data)

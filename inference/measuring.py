@@ -68,9 +68,11 @@ def measure(run: Run) -> dict[str, Any]:
             elbos = [-loss.loss(run.model, guide, run.data) for _ in range(STOCK_REPEATS)]
             responsibilities = _label_frequencies(run, structure)
         else:
-            random = (
-                isinstance(guide, DPYGuide) or structure.gradient_sites or structure.hyperparameters
+            # Under `ThesisGuide`, only costs on pairs of labels take draws.
+            drawn = isinstance(guide, DPYGuide) or any(
+                i.layers and i.cuts for i in structure.images
             )
+            random = drawn or structure.gradient_sites or structure.hyperparameters
             fast, repeats = FastELBO(structure=structure), FAST_REPEATS if random else 1
             found = [fast.evaluate(run.model, guide, run.data) for _ in range(repeats)]
             elbos = [evaluation.elbo.item() for evaluation in found]

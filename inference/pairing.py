@@ -18,6 +18,7 @@ from torch import Tensor
 
 from dpyseg.guides import DPYGuide, Guide, HPYGuide, ThesisGuide
 from dpyseg.guides.base import BaseGuide, unique_prefix
+from dpyseg.inference.label_factors import with_label_factors
 from dpyseg.models.isolation import seeded
 from dpyseg.models.layers import LayeredModel
 from dpyseg.models.tracing.reading import is_declaration, structure_of
@@ -49,6 +50,8 @@ def pair(model: Program, guide: type[BaseGuide] | Program | None, data: Any) -> 
         guide = (guide or AutoNormal)(poutine.block(model, hide=discrete) if discrete else model)
     elif isinstance(guide, AutoGuide) and discrete:
         _hide_from(guide, discrete)
+    if not isinstance(guide, BaseGuide):
+        guide = with_label_factors(guide, structure, data)
     # Discrete sites that the guide leaves out are summed over exactly.
     return (config_enumerate(model) if discrete else model), guide
 

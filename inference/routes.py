@@ -100,7 +100,8 @@ def site_routes(structure: Structure, guide: Program, options: Options) -> dict[
         for site in [*structure.appearances, structure.category_sticks]
         if site
     }
-    routes |= {site.name: "fixed term" for site in structure.others}
+    terms = [*(image.borders for image in structure.images if image.borders), *structure.others]
+    routes |= {site.name: "fixed term" for site in terms}
     routes |= dict.fromkeys(structure.global_terms, "gradient")
     for image in structure.images:
         regions = "natural gradient" if image.layers else "conjugate"
@@ -110,5 +111,5 @@ def site_routes(structure: Structure, guide: Program, options: Options) -> dict[
     routes |= dict.fromkeys(structure.unused, "prior")
     routes |= dict.fromkeys(structure.params, "Adam")
     routes |= dict.fromkeys([*structure.hyperparameters, *structure.learned_numbers], "Newton")
-    shown = [*names, *(site.name for site in structure.others), *structure.params]
+    shown = [*names, *(site.name for site in terms), *structure.params]
     return {name: routes[name] for name in shown}

@@ -68,11 +68,12 @@ def _joined(parts: list[FitT], guide: Guide, data: Data) -> FitT:
     params = {prefix + name: value for prefix, part in named for name, value in part.params.items()}
     steps = range(max(len(part.history) for part in parts))
     elbo = sum(part.elbo for part in parts)
+    terms = [name for part in parts for name in part.terms]  # an image may have no borders
     return replace(
         parts[0],
         elbo=elbo,
         elbo_error=sum(part.elbo_error**2 for part in parts) ** 0.5,
-        terms={name: sum(part.terms[name] for part in parts) for name in parts[0].terms},
+        terms={name: sum(part.terms.get(name, 0.0) for part in parts) for name in terms},
         responsibilities=[part.responsibilities[0] for part in parts],
         model=guide.model,
         guide=guide.starting_at(params),

@@ -115,9 +115,9 @@ class Model(ABC):
             example = '{"bands": Gaussian()}'
             raise TypeError(f"likelihoods must be such as {example}, not {self.likelihoods!r}")
         object.__setattr__(self, "likelihoods", tuple(named.items()))
-        for name, weight in (weights := dict(self.feature_weights)).items():
-            check_positive(f"the weight of {name!r}", weight)
-        object.__setattr__(self, "feature_weights", tuple(sorted(weights.items())))
+        object.__setattr__(self, "feature_weights", _checked_weights(self.feature_weights))
+        if not isinstance(self.borders, Borders | None):
+            raise TypeError(f"borders must be such as Borders(), or None, not {self.borders!r}")
         for part in fields(self):
             value = getattr(self, part.name)
             if is_dataclass(part.default) and not isinstance(value, part.type):  # type: ignore[arg-type]
@@ -246,6 +246,19 @@ class Model(ABC):
             pyro.sample(prefix + "borders", density, obs=strengths)
         own = [t for t in self.label_terms if t.image is None or prefix in ("", f"image{t.image}/")]
         observe_terms(own, prefix, scene, labels, self.truncation, plate)
+
+
+def _checked_weights(given: Any) -> tuple[tuple[str, float], ...]:
+    """In one order, so that equal declarations compare equal."""
+    try:
+        weights = dict(given)
+    except (TypeError, ValueError):
+        weights = None
+    if weights is None or not all(isinstance(name, str) for name in weights):
+        raise TypeError(f'feature_weights must be such as {{"colour": 2.0}}, not {given!r}')
+    for name, weight in weights.items():
+        check_positive(f"feature_weights[{name!r}]", weight)
+    return tuple(sorted((str(name), float(weight)) for name, weight in weights.items()))
 
 
 def named_parameters(appearance: Parameters) -> Values:

@@ -76,8 +76,8 @@ class BorderConditional(LazyDistribution):
     def __init__(self, borders: Borders, graph: Graph, labels: Tensor, source: str) -> None:
         self.borders, self.graph, self.labels, self.source = borders, graph, labels, source
         self.ends = torch.from_numpy(graph.edges).to(labels.device).T
-        self._enumerated = labels.shape[-1] != len(graph)
-        self._guide = _guide_factor(source) if self._enumerated else None
+        self._guide = _enumerated_factor(labels)
+        self._enumerated = self._guide is not None or labels.shape[-1] != len(graph)
         shape = torch.Size() if self._enumerated else torch.Size((*labels.shape[:-1], 1))
         super().__init__(shape if labels.ndim > 1 else torch.Size(), self.ends.shape[1:])
 
@@ -87,7 +87,9 @@ class BorderConditional(LazyDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         inside, between = self.log_densities(value)
-        return torch.lerp(inside, between, self._cut()).sum(-1)
+        total = torch.lerp(inside, between, self._cut()).sum(-1)
+        # Known labels have no axis of particles, and each particle must still count the borders.
+        return total.expand(torch.broadcast_shapes(total.shape, self.batch_shape))
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self._normal(self._cut()).expand(self._extended_shape(sample_shape)).sample()
@@ -110,7 +112,8 @@ class BorderConditional(LazyDistribution):
         if self._guide is None:
             raise ValueError(
                 f"observed borders tie the labels together, so {self.source!r} cannot be summed "
-                "out of the model: use one of dpyseg's guides, or declare it with borders=None"
+                "out of the model: enumerate it in the guide, as dpyseg.fit and dpyseg's guides "
+                "do, or declare the model with borders=None"
             )
         probs = getattr(self._guide, "independent_logits", self._guide.logits).exp()
         probs = probs.expand(*probs.shape[:-2], len(self.graph), -1)
@@ -118,9 +121,14 @@ class BorderConditional(LazyDistribution):
         return cut[..., None, :] if cut.ndim > 1 else cut
 
 
-def _guide_factor(name: str) -> Any:
-    """The distribution of a site in the guide whose draws the model is being run on, if any."""
+def _enumerated_factor(labels: Tensor) -> Any:
+    """The distribution over which a guide has enumerated these labels, if one has.
+
+    The site is found by its value, since a handler may have renamed it.
+    """
     for handler in _PYRO_STACK:
-        if isinstance(handler, ReplayMessenger) and handler.trace and name in handler.trace:
-            return handler.trace.nodes[name]["fn"]
+        if isinstance(handler, ReplayMessenger) and handler.trace:
+            for site in handler.trace.nodes.values():
+                if site.get("value") is labels and "_enumerate_dim" in site.get("infer", ()):
+                    return site["fn"]
     return None

@@ -1,17 +1,19 @@
 """Files of format version 1, brought into the present form."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from dpyseg.api.files.archive import nested
-from dpyseg.api.files.damage import FLOATS, Arrays, take, take_all
+from dpyseg.api.files.damage import FLOATS, Arrays, FormatError, take, take_all
 from dpyseg.api.files.declarations import to_json
 from dpyseg.guides.hyperparameters import LOC, SCALE_TRIL
-from dpyseg.models.observers import Observers
-from dpyseg.models.tracing.structure import Structure
+from dpyseg.models import ContourKernel, GraphKernel, Model, Observers
+from dpyseg.models.layers import LayeredModel
+from dpyseg.models.tracing.structure import Program, Structure
 
 #: By class, the settings that version 1 lacked, at the values that change nothing.
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
@@ -43,6 +45,16 @@ def _with_added_settings(value: Any) -> Any:
     return settings | _ADDED_SETTINGS.get(value["class"], {})
 
 
+def as_it_was(model: Program) -> Program:
+    """A declaration that a caller passes again, without the defaults that version 1 lacked."""
+    if not isinstance(model, Model):
+        return model
+    model = replace(model, feature_weights=(), borders=None)
+    if isinstance(model, LayeredModel) and model.kernel == GraphKernel():
+        return replace(model, kernel=ContourKernel())
+    return model
+
+
 def upgrade_params(
     arrays: Arrays, prefix: str, structure: Structure, initial: Mapping[str, Tensor]
 ) -> None:
@@ -50,6 +62,11 @@ def upgrade_params(
 
     Version 1 gave every added site a Normal of its own, and passed no messages to the labels.
     """
+    if any(image.borders for image in structure.images):
+        raise FormatError(
+            "this was saved before models observed borders: declare the model inside yours with "
+            "borders=None, feature_weights=() and, unless it names a kernel, kernel=ContourKernel()"
+        )
     params = take_all(arrays, prefix)
     for name in structure.unused:  # it now keeps its prior
         for role in ("loc", "scale"):

@@ -73,7 +73,7 @@ def fit_locally(model: HierarchicalModel, shared: SharedFactors, data: Data, see
     """Run SVI on the factors of the one image in `data`."""
     structure, graph = check_shareable(model, data), data[0].graph
     image = structure.images[0]
-    if image.basis and graph.contours.any():
+    if image.borders or (image.basis and graph.contours.any()):
         labels = _first_labels(image, graph, seed)
     else:  # with no contours to follow, each likely category starts as a region
         likeliest = shared.scores(image.evidence).argmax(1).numpy()
@@ -100,8 +100,11 @@ def local_statistics(
 
 
 def _first_labels(image: ImageStructure, graph: Graph, seed: int) -> np.ndarray:
-    choices = find_labellings(image, graph, "auto", np.random.default_rng(seed))
-    return choices[0] if graph.contours.any() and image.basis else choices[-1]
+    """The best partition under observed borders, else the finest contour cut or a clustering."""
+    rng = np.random.default_rng(seed)
+    if image.basis and graph.contours.any() and not image.borders:
+        return find_labellings(image, graph, "contours", rng)[0]
+    return find_labellings(image, graph, "auto", rng)[-1]
 
 
 def _pooled(image: ImageStructure, labels: np.ndarray) -> Tensor:

@@ -1,6 +1,7 @@
 """Which of a model's draws each of its densities depends on."""
 
 from collections.abc import Iterable
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def _signatures(structure: Structure, again: dict[str, Site]) -> dict[str, Tenso
         elif isinstance(prior, ClassConditional):
             signatures[name] = torch.tensor(prior.weight)
         elif isinstance(prior, BorderConditional):
-            signatures[name] = torch.ones(())
+            signatures[name] = torch.tensor(astuple(prior.borders))
         else:
             signatures[name] = log_density(site, prior)
     return signatures
