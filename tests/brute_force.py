@@ -70,6 +70,16 @@ def log_marginal(likelihood, x, inside):
     return total
 
 
+def log_borders(borders, graph, labels):
+    """ln p(the strengths of the contours | labels)."""
+    contours, cut = graph.contours, np.not_equal(*labels[graph.edges.T])
+    strengths = (2 * contours - 1) / np.sqrt(contours * (1 - contours))
+    spread = borders.spread * np.sqrt(np.sqrt(graph.areas.mean()) / graph.lengths)
+    return stats.norm.logpdf(
+        strengths, np.where(cut, borders.between, borders.inside), spread
+    ).sum()
+
+
 def log_joints(model, data):
     """ln p(labels, data) for every labelling of one row of superpixels, with `detail=None`."""
     scene, plain = data[0], painted(np.zeros((1, len(data[0])), int))
@@ -85,6 +95,8 @@ def log_joints(model, data):
     for labels, prior in zip(labellings, logsumexp(priors, 0, b=1 / len(priors)), strict=True):
         own = np.array(labels)
         joints[labels] = prior + sum(log_marginal(likelihood, x, own == k) for k in set(labels))
+        if model.borders and scene.graph.contours.any():
+            joints[labels] += log_borders(model.borders, scene.graph, own)
         for term in model.label_terms:
             if isinstance(term, Potts):
                 joints[labels] -= term.strength * (np.diff(own) != 0).sum()

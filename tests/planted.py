@@ -1,5 +1,7 @@
 """Data whose truth is known."""
 
+from dataclasses import replace
+
 import numpy as np
 from pyro import distributions as dist
 
@@ -22,6 +24,16 @@ def painted(*label_images, words=8, total=10, purity=0.7, seed=0):
     for labels in label_images:
         probs = purity * np.eye(words)[labels.ravel()] + (1 - purity) / words
         scenes.append(Scene(Graph.grid(*labels.shape), {"colour": rng.multinomial(total, probs)}))
+    return Data(scenes)
+
+
+def outlined(*label_images, contrast=0.3, **painting):
+    """As `painted`, with noisy contours that lie `contrast` above one half between classes."""
+    rng, scenes = np.random.default_rng(0), []
+    for labels, scene in zip(label_images, painted(*label_images, **painting), strict=True):
+        cut = np.not_equal(*labels.ravel()[scene.graph.edges.T])
+        contours = 0.5 + np.where(cut, contrast, -contrast) + rng.uniform(-0.04, 0.04, len(cut))
+        scenes.append(replace(scene, graph=replace(scene.graph, contours=contours)))
     return Data(scenes)
 
 

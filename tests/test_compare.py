@@ -7,7 +7,7 @@ from planted import halves, painted
 import dpyseg
 from dpyseg.analysis import held_out
 from dpyseg.guides import ThesisGuide
-from dpyseg.models import DPY, HPY, SquaredExponential
+from dpyseg.models import DPY, HPY, ContourKernel, SquaredExponential
 
 DATA = painted(halves(8, 10))
 SMOOTH = DPY(kernel=SquaredExponential(), detail=None, truncation=6)
@@ -19,7 +19,7 @@ def fits():
         "hpy": dpyseg.fit(HPY(detail=None), DATA),
         "thesis": dpyseg.fit(SMOOTH, DATA, guide=ThesisGuide),
         "smooth": dpyseg.fit(SMOOTH, DATA),
-        "contours": dpyseg.fit(DPY(detail=None), DATA),
+        "contours": dpyseg.fit(DPY(detail=None, kernel=ContourKernel()), DATA),
     }
 
 

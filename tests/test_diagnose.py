@@ -112,7 +112,9 @@ def errors_against_enumeration(guide, detail, data):
     against the exact posterior given the two outer superpixels' labels.
     """
     kernel = SquaredExponential(0.5, rank=1, least_noise=0.3)
-    model = DPY(kernel=kernel, truncation=3, detail=detail, appearance=Appearance(1.0))
+    model = DPY(
+        kernel=kernel, truncation=3, detail=detail, appearance=Appearance(1.0), feature_weights=()
+    )
     posterior = Posterior(model, data).log_discrete
     labellings = np.array([key[0][0] for key in posterior])
     chances = np.exp(list(posterior.values()))

@@ -74,7 +74,7 @@ def test_the_dpy_treats_each_image_on_its_own():
 def test_one_setting_gives_the_experiment_of_the_thesis(photo_data):
     with pytest.warns(dpyseg.FitWarning, match="ran out of layers"):
         fit = dpyseg.fit(ThesisDPY(), photo_data)
-    spelled_out = DPY(kernel=SquaredExponential(), detail=None, truncation=5)
+    spelled_out = DPY(kernel=SquaredExponential(), detail=None, truncation=5, borders=None)
     with pytest.warns(dpyseg.FitWarning):
         assert (
             fit.history

@@ -8,7 +8,7 @@ import pyro
 import pytest
 import torch
 from brute_force import Posterior, log_joints
-from planted import StudentT, counted, halves, measured, painted
+from planted import StudentT, counted, halves, measured, outlined, painted
 from pyro import poutine
 from pyro.distributions import Uniform
 from pyro.infer import SVI, Predictive, Trace_ELBO, TraceEnum_ELBO
@@ -22,6 +22,7 @@ from dpyseg.models import (
     DPY,
     HPY,
     Appearance,
+    Borders,
     Gaussian,
     KnownLabels,
     Matern,
@@ -35,7 +36,7 @@ from dpyseg.models import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
 
-SETTINGS = {"detail": 4.0, "appearance": Appearance(1.0), "truncation": 3}
+SETTINGS = {"detail": 4.0, "appearance": Appearance(1.0), "truncation": 3, "feature_weights": ()}
 KERNEL = SquaredExponential(0.5, rank=4, least_noise=0.1)
 PAIRS = {
     "dpy": (DPY(kernel=KERNEL, **SETTINGS), DPYGuide),
@@ -57,6 +58,7 @@ PARTS = {
     "kernel-on-values": ({"kernel": replace(LINE * Matern(5.0, on="colour"), rank=1)}, measured),
     "known-labels": ({"label_terms": [KnownLabels({0: 1})]}, painted),
     "potts": ({"label_terms": [Potts(0.7)]}, painted),
+    "borders": ({"borders": Borders(-1.0, 1.0, 1.5)}, outlined),
 }
 FAMILIES = PAIRS | {"mixture": (PottsMixture(label_terms=(), **SETTINGS), HPYGuide)}
 
@@ -68,13 +70,12 @@ def with_part(family, part, **changes):
 
 
 def suited(*families):
-    """Kernels need layers, and the thesis's guide has no fast bound for a Potts term."""
+    """Kernels need layers."""
     return [
         (family, part)
         for family in families
         for part in PARTS
-        if (hasattr(FAMILIES[family][0], "kernel") or "kernel" not in part)
-        and not ("thesis" in family and part == "potts")
+        if hasattr(FAMILIES[family][0], "kernel") or "kernel" not in part
     ]
 
 
@@ -195,7 +196,10 @@ def log_weights(fit, count):
     return [-stock.loss(fit.model, fit.guide, fit.data) for _ in range(count * (4 if alone else 1))]
 
 
-@pytest.mark.parametrize(("family", "part"), suited("dpy", "hpy") + suited("multi-thesis")[:4])
+@pytest.mark.parametrize(
+    ("family", "part"),
+    suited("dpy", "hpy") + suited("multi-thesis")[:4] + suited("multi-thesis")[-2:],
+)
 def test_with_each_part_the_fast_elbo_equals_the_stock_elbo(family, part):
     model, guide, maker = with_part(family, part, truncation=2 if part == "potts" else 3)
     fit = dpyseg.fit(model, maker(halves(2, 4)), guide=guide, steps=9)

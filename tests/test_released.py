@@ -1,5 +1,7 @@
 """Files that a released version saved still open, and give what they gave then."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,14 @@ from released.make import results
 
 import dpyseg
 from dpyseg.analysis.metrics import adjusted_rand
+from dpyseg.models import DPY, Observers
 
 FOLDERS = sorted((Path(__file__).parent / "released").glob("format-*"))
-ADDED_SETTINGS = (", likelihoods=(), label_terms=()", ", on=None")  # since format 1
+ADDED_SETTINGS = (  # since format 1
+    ", likelihoods=(), label_terms=()",
+    f", feature_weights=(), borders=None, observers={Observers()!r}",
+    ", on=None",
+)
 FILES = [
     (folder, path.relative_to(folder).as_posix())
     for folder in FOLDERS
@@ -33,6 +40,10 @@ def test_a_released_file_gives_its_old_results(folder, file, monkeypatch, tmp_pa
         assert found.keys() == expected.keys()
         for added in ADDED_SETTINGS if "declared" in found and folder == FOLDERS[0] else ():
             found["declared"] = found["declared"].replace(added, "")
+            # `ContourKernel` now inherits its decay, and so lists that first.
+            found["declared"] = re.sub(
+                r"(decay=\S+), (sharpness=[\d.]+)", r"\2, \1", found["declared"]
+            )
         for name, value in expected.items():
             if value.dtype.kind == "f":
                 np.testing.assert_allclose(found[name], value, rtol=1e-3, atol=1e-3, err_msg=name)
@@ -45,6 +56,15 @@ def test_every_kind_of_file_is_pinned():
     for folder in FOLDERS:
         loaded = [dpyseg.load(folder / file) for own, file in FILES if own == folder]
         assert all(any(isinstance(each, kind) for each in loaded) for kind in kinds)
+
+
+def test_a_released_model_that_is_passed_again_keeps_its_old_defaults():
+    path = FOLDERS[0] / "dpy-masked.npz"
+    saved = dpyseg.load(path).declared
+    written = replace(
+        DPY(), **{n: getattr(saved, n) for n in ("sticks", "appearance", "detail", "truncation")}
+    )
+    assert dpyseg.load(path, model=written).declared == saved
 
 
 def added_sites_file(name):
