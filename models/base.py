@@ -27,6 +27,7 @@ from dpyseg.preprocessing.exclusion import public
 
 MAX_TRUNCATION = 256
 RESERVED = {
+    "all_borders",
     "borders",
     "categories",
     "depths",
@@ -243,7 +244,8 @@ class Model(ABC):
         if self.borders and scene.graph.contours.any():
             density = BorderConditional(self.borders, scene.graph, labels, prefix + "labels")
             strengths = torch.from_numpy(strengths_of(scene.graph)).float().to(scene.device)
-            pyro.sample(prefix + "borders", density, obs=strengths)
+            with pyro.plate(prefix + "all_borders", len(strengths), dim=-1):
+                pyro.sample(prefix + "borders", density, obs=strengths)
         own = [t for t in self.label_terms if t.image is None or prefix in ("", f"image{t.image}/")]
         observe_terms(own, prefix, scene, labels, self.truncation, plate)
 

@@ -69,17 +69,17 @@ def contours_of(strengths: np.ndarray) -> np.ndarray:
 
 
 class BorderConditional(LazyDistribution):
-    """The (E,) contour strengths of an image, given the labels at the site `source`."""
+    """The contour strength on each of an image's E borders, given the labels at `source`."""
 
-    support = constraints.real_vector
+    support = constraints.real
 
     def __init__(self, borders: Borders, graph: Graph, labels: Tensor, source: str) -> None:
         self.borders, self.graph, self.labels, self.source = borders, graph, labels, source
         self.ends = torch.from_numpy(graph.edges).to(labels.device).T
         self._guide = _enumerated_factor(labels)
         self._enumerated = self._guide is not None or labels.shape[-1] != len(graph)
-        shape = torch.Size() if self._enumerated else torch.Size((*labels.shape[:-1], 1))
-        super().__init__(shape if labels.ndim > 1 else torch.Size(), self.ends.shape[1:])
+        draws = () if self._enumerated else labels.shape[:-1]
+        super().__init__(torch.Size((*draws, len(graph.edges))))
 
     def log_densities(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """(..., E) twice: of each border, inside a region and between two."""
@@ -87,9 +87,9 @@ class BorderConditional(LazyDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         inside, between = self.log_densities(value)
-        total = torch.lerp(inside, between, self._cut()).sum(-1)
+        each = torch.lerp(inside, between, self._cut())
         # Known labels have no axis of particles, and each particle must still count the borders.
-        return total.expand(torch.broadcast_shapes(total.shape, self.batch_shape))
+        return each.expand(torch.broadcast_shapes(each.shape, self.batch_shape))
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self._normal(self._cut()).expand(self._extended_shape(sample_shape)).sample()
@@ -107,8 +107,7 @@ class BorderConditional(LazyDistribution):
         """
         first, second = self.ends
         if not self._enumerated:
-            cut = (self.labels[..., first] != self.labels[..., second]).float()
-            return cut[..., None, :] if cut.ndim > 1 else cut
+            return (self.labels[..., first] != self.labels[..., second]).float()
         if self._guide is None:
             raise ValueError(
                 f"observed borders tie the labels together, so {self.source!r} cannot be summed "
@@ -117,8 +116,7 @@ class BorderConditional(LazyDistribution):
             )
         probs = getattr(self._guide, "independent_logits", self._guide.logits).exp()
         probs = probs.expand(*probs.shape[:-2], len(self.graph), -1)
-        cut = 1 - (probs[..., first, :] * probs[..., second, :]).sum(-1)
-        return cut[..., None, :] if cut.ndim > 1 else cut
+        return 1 - (probs[..., first, :] * probs[..., second, :]).sum(-1)
 
 
 def _enumerated_factor(labels: Tensor) -> Any:

@@ -38,7 +38,7 @@ from dpyseg.models.borders import BorderConditional, contours_of, strengths_of
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Data, Graph
 
-pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning", "error::RuntimeWarning")
 
 BORDERS = Borders(-1.0, 1.0, 1.5)  # weak, so that the labels stay uncertain
 SETTINGS = {"detail": None, "appearance": Appearance(1.0), "truncation": 3, "borders": BORDERS}
@@ -79,12 +79,12 @@ def test_the_density_integrates_to_one(labels):
     assert len(set(graph.lengths)) == len(graph.edges) == 2
     density = BorderConditional(BORDERS, graph, torch.tensor(labels), "labels")
     axis = torch.linspace(-15, 15, 301)
-    total = density.log_prob(torch.cartesian_prod(axis, axis)).exp().sum() * 0.1**2
+    total = density.log_prob(torch.cartesian_prod(axis, axis)).sum(1).exp().sum() * 0.1**2
     assert total.item() == pytest.approx(1, abs=1e-3)
     graph = replace(graph, contours=np.array([0.1, 0.7]))
-    assert density.log_prob(torch.tensor(strengths_of(graph)).float()).item() == pytest.approx(
-        log_borders(BORDERS, graph, np.array(labels)), abs=1e-4
-    )
+    assert density.log_prob(
+        torch.tensor(strengths_of(graph)).float()
+    ).sum().item() == pytest.approx(log_borders(BORDERS, graph, np.array(labels)), abs=1e-4)
 
 
 def test_strengths_and_contours_are_each_others_reverse():
@@ -109,7 +109,7 @@ def test_simulate_draws_the_contours_from_the_density(photo_data):
 
 
 @each_pair
-@pytest.mark.filterwarnings("ignore:Trace_ELBO found sample sites configured for enumeration")
+@pytest.mark.filterwarnings("ignore:(?s).*you need to use TraceEnum_ELBO")
 def test_the_fast_elbo_equals_the_enumerated_and_the_sampled_one(model, guide):
     data = outlined(halves(2, 4), contrast=0.1, total=2, words=4)
     fit = dpyseg.fit(model, data, guide=guide, steps=3)
@@ -198,14 +198,16 @@ def test_known_labels_count_their_borders_once_for_each_particle():
 
 @pytest.mark.parametrize("scale", [0.5, None], ids=["scaled", "masked"])
 def test_scaled_or_masked_borders_fall_back_to_the_stock_elbo(scale, fit):
+    every_other = torch.arange(len(DATA[0].graph.edges)) % 2 == 0
+
     class Reweighted(DPY):
         def observe_label_terms(self, *arguments):
-            with poutine.scale(scale=scale) if scale else poutine.mask(mask=False):
+            with poutine.scale(scale=scale) if scale else poutine.mask(mask=every_other):
                 super().observe_label_terms(*arguments)
 
     other = dpyseg.fit(Reweighted(kernel=KERNEL, **SETTINGS), DATA, steps=100)
     assert "'borders' is scaled or masked" in other.notes[0]
-    assert other.elbo == pytest.approx(fit.elbo - (1 - (scale or 0)) * fit.terms["borders"], abs=4)
+    assert other.elbo == pytest.approx(fit.elbo - fit.terms["borders"] / 2, abs=4)
 
 
 def test_densities_that_read_another_draw_are_not_taken_as_fixed():
@@ -225,7 +227,7 @@ def test_densities_that_read_another_draw_are_not_taken_as_fixed():
     ],
     ids=["hyperprior", "potts", "renamed"],
 )
-@pytest.mark.filterwarnings("ignore:TraceEnum_ELBO found no sample sites")
+@pytest.mark.filterwarnings("ignore:Found plate statements", "ignore:TraceEnum_ELBO found no")
 def test_borders_go_with_other_parts(model):
     fit = dpyseg.fit(model, outlined(halves(2, 4)))
     assert adjusted_rand(fit.labels[0], halves(2, 4)) == 1
