@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import expit
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -26,6 +27,15 @@ def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
+def _pointwise(inputs: int, outputs: int) -> nn.Conv2d:
+    """A 1 x 1 convolution that rounds alike on any number of threads.
+
+    On one thread torch would use another routine, unless there is a dilation, which has no other
+    effect here. A fit can magnify the last digit of the contours into another border.
+    """
+    return nn.Conv2d(inputs, outputs, 1, dilation=2)
+
+
 class Decoder(nn.Module):
     """From features at five strides to contour logits (B, H, W) and an embedding (B, 12, H/4, W/4).
 
@@ -34,10 +44,10 @@ class Decoder(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.narrow = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in pairwise(WIDTHS))
+        self.narrow = nn.ModuleList(_pointwise(coarse, fine) for fine, coarse in pairwise(WIDTHS))
         self.merge = nn.ModuleList(_unit(width, width) for width in WIDTHS[:-1])
-        self.contour = nn.Sequential(nn.Conv2d(WIDTHS[0], 4, 1), nn.PixelShuffle(2))
-        self.embedding = nn.Conv2d(WIDTHS[1], EMBEDDING_SIZE, 1)
+        self.contour = nn.Sequential(_pointwise(WIDTHS[0], 4), nn.PixelShuffle(2))
+        self.embedding = _pointwise(WIDTHS[1], EMBEDDING_SIZE)
 
     def decode(self, levels: list[Tensor]) -> tuple[Tensor, Tensor]:
         levels = list(levels)
@@ -149,6 +159,6 @@ def predict(rgb: np.ndarray, tokens: Tensor | None = None) -> Maps:
         logits, embedding = trained(GuidedDecoder)(levels, tokens)
     rows, columns = -(-height // EMBEDDING_STRIDE), -(-width // EMBEDDING_STRIDE)
     return Maps(
-        F.sigmoid(logits[0, :height, :width]).numpy(),
+        expit(logits[0, :height, :width].numpy()),  # torch's rounding depends on the threads
         embedding[0, :, :rows, :columns].permute(1, 2, 0).numpy(),
     )
