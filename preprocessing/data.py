@@ -11,7 +11,15 @@ from torch import Tensor
 
 from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.images.enlarging import NO_SEGMENT, bounds, enlarge, filled, stretch
+from dpyseg.preprocessing.images.enlarging import (
+    CRUMB,
+    NO_SEGMENT,
+    absorb_crumbs,
+    bounds,
+    enlarge,
+    filled,
+    stretch,
+)
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
 
@@ -107,10 +115,14 @@ class Scene:
         if ids.dtype.kind == "f":
             return self.place(self.graph.spread(ids, 0), 0)
         labels = self.graph.spread(ids)
-        if labels.shape != self.spanned_size:
-            labels = filled(labels, self.graph.index >= 0)
-            labels = enlarge(labels, self.spanned_size, None if rgb is None else rgb[window])
-        return self._framed(labels, NO_SEGMENT)
+        if labels.shape == self.spanned_size:
+            return self._framed(labels, NO_SEGMENT)
+        labels = filled(labels, self.graph.index >= 0)
+        labels = enlarge(labels, self.spanned_size, None if rgb is None else rgb[window])
+        labels = self._framed(labels, NO_SEGMENT)
+        if self.mask is not None and labels[window].size > self.graph.index.size:
+            absorb_crumbs(labels, CRUMB * labels[window].size / self.graph.index.size)
+        return labels
 
     def place(self, grid: np.ndarray, outside: float) -> np.ndarray:
         """(H, W): a map at the working size, stretched over the input."""

@@ -15,7 +15,7 @@ from dpyseg import plots
 from dpyseg.api.cli.main import main
 from dpyseg.models import DPY, HPY, ContourKernel, Matern, MultiImageDPY, PitmanYor, ThesisDPY
 from dpyseg.preprocessing import NormalizedCuts, Watershed
-from dpyseg.preprocessing.images.enlarging import enlarge, stretch
+from dpyseg.preprocessing.images.enlarging import absorb_crumbs, enlarge, stretch
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
 
@@ -169,6 +169,12 @@ def test_the_callers_state_is_left_as_it_was(photo, album):
         torch.set_default_dtype(torch.float32)
         torch.set_num_threads(threads)
     assert (result.labels == expected).all()
+
+
+def test_only_small_stray_pieces_are_absorbed():
+    labels = np.array([[0, 0, 0, 1, 1, 0, -1, 0, -1, 2, 1, 0, 0]])
+    absorb_crumbs(labels, 1)
+    assert labels.tolist() == [[0, 0, 0, 1, 1, 1, -1, 0, -1, 2, 0, 0, 0]]
 
 
 def test_a_masked_array_keeps_its_mask(photo):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 from PIL import Image
-from scipy.ndimage import distance_transform_edt
+from scipy.ndimage import binary_dilation, distance_transform_edt, find_objects, label
 
 from dpyseg.preprocessing.compiling import compiled
 
@@ -13,6 +13,7 @@ RADIUS = 3  # of the window in which pixels vote
 PASSES = 3
 MIN_LEAD = 0.2  # the lead that it takes to move a pixel; at a tie a whole row would unravel
 COLOUR_SCALE = 20.0  # the distance in RGB levels at which a vote falls to a half
+CRUMB = 16  # pixels at the working size, below which a stray piece comes from enlarging
 RUN = 128
 RING = ((-1, 0), (-1, 1), (0, 1), (1, 1), (1, 0), (1, -1), (0, -1), (-1, -1))
 
@@ -60,6 +61,28 @@ def enlarge(labels: np.ndarray, shape: tuple[int, ...], rgb: np.ndarray | None) 
         colours.flags.writeable = False  # so that Numba compiles one version
         _vote(labels, colours)
     return labels
+
+
+def absorb_crumbs(labels: np.ndarray, most: float) -> None:
+    """In place, give away each piece of up to `most` pixels that is cut off from its segment.
+
+    A mask's rim does that to borders which were enlarged without regard to it.
+    """
+    for own, box in enumerate(find_objects(labels + 1)):
+        if box is None:
+            continue
+        window = labels[tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in box)]
+        pieces, count = label(window == own)
+        if count == 1:
+            continue
+        sizes = np.bincount(pieces[pieces > 0])
+        for number, (rows, columns) in enumerate(find_objects(pieces), 1):
+            if sizes[number] <= most and number != sizes.argmax():
+                near = tuple(slice(max(x.start - 1, 0), x.stop + 1) for x in (rows, columns))
+                crumb = pieces[near] == number
+                around = window[near][binary_dilation(crumb) & ~crumb]
+                if (around >= 0).any():
+                    window[near][crumb] = np.bincount(around[around >= 0]).argmax()
 
 
 @compiled()
