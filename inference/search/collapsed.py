@@ -16,6 +16,7 @@ from scipy.special import gammaln
 from torch import Tensor
 
 from dpyseg.inference.search.grouping import Evidence
+from dpyseg.models.label_terms import IMPOSSIBLE
 from dpyseg.models.observers import Views
 from dpyseg.models.tracing.structure import ImageStructure
 from dpyseg.preprocessing.graph import Graph
@@ -192,7 +193,10 @@ class Collapsed:
         for side in self.ends:
             np.maximum.at(best, side, ranks)
         liked, sizes = best[self.ends] == ranks, self.sizes[self.ends]
-        return (gains > 0) & (liked.all(0) | (liked & (sizes <= SMALL * sizes[::-1])).any(0))
+        # Two regions that may not share a label could otherwise both join a third at once.
+        free = (self.potentials.min(1, initial=0) > IMPOSSIBLE / 2)[self.ends]
+        eager = liked & free & (sizes <= SMALL * sizes[::-1])
+        return (gains > 0) & (liked.all(0) | eager.any(0))
 
     def _forced(self, gains: np.ndarray, chosen: np.ndarray, most: int) -> np.ndarray:
         """(E,): the cheapest borders of each copy that has too many regions and nothing to gain."""
