@@ -26,6 +26,7 @@ from dpyseg.preprocessing.superpixels.merging import by_area
 
 REGIONS_AT_ONCE = 2**15  # the cells of all the draws in one batch
 SETTLING_STEPS = 3
+ATTEMPTS = 3  # at an observer who finds more than one region
 
 
 class ObserverDraws:
@@ -34,6 +35,7 @@ class ObserverDraws:
     def __init__(self, fit: Fit, found: np.ndarray) -> None:
         """`found` is the fit's own (N,) labelling, whose borders every draw is free to take."""
         self._fit, self._graph = fit, fit.data[0].graph
+        self._blank = not np.ptp(found)
         self._observers = getattr(poutine.unwrap(fit.declared), "observers", Observers())
         with isolated(), torch.no_grad(), single_threaded():
             self._structure = structure_of(fit.model, fit.data)
@@ -51,9 +53,19 @@ class ObserverDraws:
         batches = -(-count * len(search.cells) // REGIONS_AT_ONCE)
         with isolated(seed), single_threaded():
             sizes = [len(part) for part in np.array_split(np.arange(count), min(batches, count))]
-            cells = [search.drawn(self._observers, size, rng, self._image.size) for size in sizes]
-            regions = np.vstack(cells)[:, search.cell_of]
+            regions = np.vstack([self._drawn(size, rng) for size in sizes])
             return np.stack([self._settled(z, rng) for z in regions]) if self._rough else regions
+
+    def _drawn(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Nobody draws one region over a picture of several, so such an observer is replaced."""
+        search, todo = self._search, np.arange(count)
+        regions = np.empty((count, len(self._graph)), int)
+        for _ in range(ATTEMPTS):
+            cells = search.drawn(self._observers, len(todo), rng, self._image.size)
+            regions[todo] = cells[:, search.cell_of]
+            if not len(todo := todo[cells.max(1) == 0]) or self._blank:
+                break
+        return regions
 
     @property
     def _rough(self) -> bool:

@@ -12,6 +12,7 @@ from scipy.special import gammaln
 import dpyseg
 from dpyseg.analysis.metrics import adjusted_rand
 from dpyseg.api.segmentation import Segmentation
+from dpyseg.inference import observer_draws
 from dpyseg.inference.observer_draws import ObserverDraws
 from dpyseg.inference.search import race
 from dpyseg.inference.search.collapsed import Collapsed
@@ -150,8 +151,15 @@ def drawn_regions(model, data, count=16):
 
 
 def test_draws_follow_detail(coffee):
+    """`detail` weighs the features against the borders, so both are spelled out."""
+    model = DPY(
+        feature_weights={"colour": 3.0, "embedding": 0.3},
+        borders=Borders(-10.0, 8.0, 2.0),
+        observers=Observers(1.0, 0.5, 0.5, 0.5),
+        truncation=64,
+    )
     coarse, fine = (
-        Segmentation(dpyseg.fit(DPY(detail=detail), coffee)).sample(32).max((1, 2)) + 1
+        Segmentation(dpyseg.fit(replace(model, detail=detail), coffee)).sample(32).max((1, 2)) + 1
         for detail in (0.2, 3.0)
     )
     assert fine.mean() >= 2 * coarse.mean()
@@ -183,6 +191,16 @@ def test_draws_keep_known_labels_apart():
     assert (draws[:, 0] != draws[:, 47]).all()
 
 
+def test_observers_who_see_nothing_in_a_photograph_are_replaced(photo_data, monkeypatch):
+    def blanks():
+        model = DPY(observers=Observers(detail=3.0, contours=3.0))
+        return sum(not np.ptp(labels) for labels in drawn_regions(model, photo_data, 32))
+
+    replaced = blanks()
+    monkeypatch.setattr(observer_draws, "ATTEMPTS", 1)
+    assert replaced < blanks() / 2
+
+
 def test_the_same_seed_gives_the_same_draws(photo_data):
     result = Segmentation(dpyseg.fit(DPY(), photo_data))
     assert (result.sample(4, seed=1) == result.sample(4, seed=1)).all()
@@ -196,7 +214,9 @@ def test_the_default_hpy_finds_several_regions_on_a_photograph(coffee):
 
 @pytest.mark.parametrize("kind", [MultiImageDPY, HPY])
 def test_a_collection_with_borders_labels_a_new_image(kind, album, tmp_path):
-    found = dpyseg.discover(album, model=kind(truncation=8), superpixels=Watershed(100), jobs=1)
+    found = dpyseg.discover(
+        album, model=kind(truncation=8, detail=3.0), superpixels=Watershed(100), jobs=1
+    )
     found.save(tmp_path / "model.npz")
     collection = dpyseg.load(tmp_path / "model.npz")
     assert collection.model.borders == kind().borders
