@@ -73,8 +73,9 @@ def added_sites_file(name):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_released_fit_with_added_sites_opens_with_its_posterior(name, tmp_path):
-    dpyseg.load(added_sites_file(name), model=PROGRAMS[name]).save(tmp_path / "again.npz")
-    fit = dpyseg.load(tmp_path / "again.npz", model=PROGRAMS[name])
+    old = dpyseg.load(added_sites_file(name), model=PROGRAMS[name])
+    old.save(tmp_path / "again.npz")
+    fit = dpyseg.load(tmp_path / "again.npz", model=old.declared)  # with the defaults of its day
     assert adjusted_rand(fit.labels[0], halves(4, 6)) == 1
     if name == "kernel":  # the release fitted one draw of its site, so the ELBOs differ
         assert fit.intervals()["reach"] == pytest.approx((0.22, 0.6), rel=0.2)

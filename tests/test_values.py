@@ -94,14 +94,15 @@ def test_discover_finds_planted_categories_and_saves_them(family, features, sett
 
 @pytest.mark.parametrize("family", [HPY, MultiImageDPY])
 def test_a_potts_term_smooths_an_image_of_a_collection(family):
-    result = dpyseg.discover(PIXELS[:2], model=family(**SMALL), features=VALUES, **SETTINGS)
+    model = family(**SMALL, borders=None)  # observed borders would smooth it too
+    result = dpyseg.discover(PIXELS[:2], model=model, features=VALUES, **SETTINGS)
     clean = result.scenes(result.items[0])
     values, ends = clean[0].values["mean_colour"].numpy(), clean[0].graph.edges.T
     noise = np.random.default_rng(0).normal(0, 0.7, values.shape) * values.std(0)
     noisy = clean.with_measurements([{"mean_colour": values + noise}])
 
     def cuts(*terms):
-        collection = replace(result.collection, model=family(**SMALL, label_terms=terms))
+        collection = replace(result.collection, model=replace(model, label_terms=terms))
         first, second = collection.fit_data(noisy).class_probs()[0].argmax(1)[ends]
         return (first != second).sum()
 
