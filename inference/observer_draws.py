@@ -79,6 +79,7 @@ class ObserverDraws:
         labels = by_area(labels, self._graph.areas).clip(max=image.size - 1)
         start = with_categories(self._structure, [respecting(image, self._graph, labels)], rng)
         loss = FastELBO(optim, approximate=True, structure=self._structure)
+        assert isinstance(fit.guide, Guide)
         guide = started(fit.guide, fit.data, start, {}, empty_store())
         run = Run(fit.model, guide, fit.data, optim, loss, fit.options.tolerance)
         run.advance(SETTLING_STEPS)

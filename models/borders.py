@@ -127,6 +127,6 @@ def _enumerated_factor(labels: Tensor) -> Any:
     for handler in _PYRO_STACK:
         if isinstance(handler, ReplayMessenger) and handler.trace:
             for site in handler.trace.nodes.values():
-                if site.get("value") is labels and "_enumerate_dim" in site.get("infer", ()):
+                if site.get("value") is labels and "_enumerate_dim" in (site.get("infer") or ()):
                     return site["fn"]
     return None

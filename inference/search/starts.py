@@ -194,9 +194,9 @@ def reordered(data: Data, found: Labelling) -> Labelling:
         sizes = np.bincount(labels)
         lengths = np.bincount(ends.ravel(), cuts.repeat(2), len(sizes))
         orders.append(np.lexsort((lengths / np.maximum(sizes, 1), sizes == 0)))
-    labels = [np.argsort(order)[own] for order, own in zip(orders, found.labels, strict=True)]
+    moved = [np.argsort(order)[own] for order, own in zip(orders, found.labels, strict=True)]
     categories = [own[order] for own, order in zip(found.categories or [], orders, strict=False)]
-    return Labelling(labels, categories or None)
+    return Labelling(moved, categories or None)
 
 
 def _all_regions(structure: Structure, labels: Sequence[np.ndarray]) -> tuple[Evidence, np.ndarray]:
