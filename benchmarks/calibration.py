@@ -38,7 +38,7 @@ def reliability(forecast: np.ndarray, people: np.ndarray) -> np.ndarray:
 
 
 def boundary_forecasts(result: dpyseg.Segmentation, people: list[np.ndarray]) -> np.ndarray:
-    """(3, M): the people's boundaries, `labels`' own and `boundary_probability`, near each pixel."""
+    """(3, M): near each pixel, the people's boundaries, those of `labels`, and the forecast."""
     lines = [[borders(person) for person in people], [borders(result.labels)]]
     near = [maximum_filter(np.array(x, float), 2 * REACH + 1, axes=(1, 2)).mean(0) for x in lines]
     near.append(maximum_filter(result.boundary_probability, 2 * REACH + 1))

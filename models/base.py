@@ -1,7 +1,8 @@
 """What all segmentation models share: their settings, and how counts and values are observed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, ClassVar
 
@@ -45,6 +46,9 @@ RESERVED = {
 Values = dict[str, Any]
 #: For each name of counts or values, its classes' parameters and the event dimensions of each.
 Parameters = dict[str, tuple[dict[str, Tensor], dict[str, int]]]
+#: While this is set, every model that is called runs as this function declares it anew. That
+#: reaches the models inside a user's program, whose file was saved under other defaults.
+REDECLARE: ContextVar[Callable[[Any], Any] | None] = ContextVar("redeclare", default=None)
 
 
 def prefixed(data: Data) -> Iterator[tuple[str, Scene]]:
@@ -126,6 +130,12 @@ class Model(ABC):
                 raise TypeError(f"{part.name} must be an instance of {expected}, not {value!r}")
 
     def __call__(self, data: Data) -> Values:
+        if redeclare := REDECLARE.get():
+            return redeclare(self)._run(data)
+        return self._run(data)
+
+    def _run(self, data: Data) -> Values:
+        """Check the data against the declaration, and run its program."""
         names = self.observed(data)
         for term in self.label_terms:
             if (term.image or 0) >= len(data):

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from dpyseg.api.files.archive import nested
-from dpyseg.api.files.damage import FLOATS, Arrays, FormatError, take, take_all
+from dpyseg.api.files.damage import FLOATS, Arrays, take, take_all
 from dpyseg.api.files.declarations import to_json
 from dpyseg.guides.hyperparameters import LOC, SCALE_TRIL
 from dpyseg.models import ContourKernel, GraphKernel, Model, Observers
+from dpyseg.models.base import REDECLARE
 from dpyseg.models.layers import LayeredModel
 from dpyseg.models.tracing.structure import Program, Structure
 
@@ -48,11 +50,23 @@ def _with_added_settings(value: Any) -> Any:
 def as_it_was(model: Program) -> Program:
     """A declaration that a caller passes again, without the defaults that version 1 lacked."""
     if not isinstance(model, Model):
-        return model
+        return _with_old_defaults(model)
     model = replace(model, feature_weights=(), borders=None)
     if isinstance(model, LayeredModel) and model.kernel == GraphKernel():
         return replace(model, kernel=ContourKernel())
     return model
+
+
+def _with_old_defaults(program: Program) -> Program:
+    @wraps(program, updated=())
+    def old(data: Any) -> Any:
+        token = REDECLARE.set(as_it_was)
+        try:
+            return program(data)
+        finally:
+            REDECLARE.reset(token)
+
+    return old
 
 
 def upgrade_params(
@@ -62,11 +76,6 @@ def upgrade_params(
 
     Version 1 gave every added site a Normal of its own, and passed no messages to the labels.
     """
-    if any(image.borders for image in structure.images):
-        raise FormatError(
-            "this was saved before models observed borders: declare the model inside yours with "
-            "borders=None, feature_weights=() and, unless it names a kernel, kernel=ContourKernel()"
-        )
     params = take_all(arrays, prefix)
     for name in structure.unused:  # it now keeps its prior
         for role in ("loc", "scale"):

@@ -15,9 +15,9 @@ from planted import halves, painted
 from pyro import distributions as dist
 
 import dpyseg
-from dpyseg.models import DPY, HPY, ContourKernel, Kernel, Learned, PitmanYor
+from dpyseg.models import DPY, HPY, Kernel, Learned, PitmanYor
 
-SMALL = DPY(truncation=3, detail=None, kernel=ContourKernel())
+SMALL = DPY(truncation=3, detail=None)
 
 
 def unused(data):
