@@ -12,10 +12,13 @@ class Scores(NamedTuple):
     vi: float  #: the variation of information, in bits; 0 is perfect
 
 
-def agreement(labels: np.ndarray, truth: np.ndarray) -> Scores:
-    """Score one labelling against another. Only the partitions matter, not the ids."""
-    ours, theirs, shared, our_sizes, their_sizes = _overlaps(labels, truth)
-    pixels = labels.size
+def agreement(labels: np.ndarray, truth: np.ndarray, areas: np.ndarray | None = None) -> Scores:
+    """Score one labelling against another. Only the partitions matter, not the ids.
+
+    Each entry is one pixel or, given positive `areas`, stands for that many.
+    """
+    ours, theirs, shared, our_sizes, their_sizes = _overlaps(labels, truth, areas)
+    pixels = float(shared.sum())
     best = np.zeros(len(their_sizes))
     np.maximum.at(best, theirs, shared / (our_sizes[ours] + their_sizes[theirs] - shared))
     disputed = _pairs(our_sizes) + _pairs(their_sizes) - 2 * _pairs(shared)
@@ -25,6 +28,35 @@ def agreement(labels: np.ndarray, truth: np.ndarray) -> Scores:
         pri=1 - disputed / max(pixels * (pixels - 1) / 2, 1),
         vi=float(shared @ information / pixels),
     )
+
+
+class Overlaps(NamedTuple):
+    """How one person's segments overlap an image's superpixels: the occupied cells of the table.
+
+    It scores a labelling of the superpixels exactly, without going back to the pixels.
+    """
+
+    superpixels: np.ndarray
+    segments: np.ndarray
+    areas: np.ndarray  #: in pixels
+
+    @classmethod
+    def of(cls, superpixels: np.ndarray, truth: np.ndarray) -> "Overlaps":
+        """From the superpixel and the true segment of each pixel."""
+        rows, columns, shared = _overlaps(superpixels, truth)[:3]
+        return cls(np.unique(superpixels)[rows], columns, shared)
+
+    def agreement(self, labels: np.ndarray) -> Scores:
+        """Of (N,) labels of the superpixels."""
+        return agreement(labels[self.superpixels], self.segments, self.areas)
+
+    def majority(self, count: int) -> np.ndarray:
+        """(count,): the segment that holds most of each superpixel, or -1 if none holds any."""
+        order = np.argsort(-self.areas, kind="stable")
+        found, first = np.unique(self.superpixels[order], return_index=True)
+        labels = np.full(count, -1)
+        labels[found] = self.segments[order[first]]
+        return labels
 
 
 def pool(images: Iterable[Sequence[Scores]]) -> Scores:
@@ -61,15 +93,22 @@ def disputed_share(first: np.ndarray, second: np.ndarray, areas: np.ndarray) -> 
     return (own + other - 2 * common).clip(0, 1)
 
 
-def _overlaps(labels: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, ...]:
+def _overlaps(
+    labels: np.ndarray, truth: np.ndarray, areas: np.ndarray | None = None
+) -> tuple[np.ndarray, ...]:
     """The occupied cells of the contingency table (row, column, count), and its margins."""
     if labels.shape != truth.shape:
         raise ValueError(f"the labels have shape {labels.shape} and the truth {truth.shape}")
     ours, theirs = (np.unique(ids.ravel(), return_inverse=True)[1] for ids in (labels, truth))
     width = theirs.max() + 1
-    cells, shared = np.unique(ours * width + theirs, return_counts=True)
-    sizes = (counts.astype(float) for counts in (shared, np.bincount(ours), np.bincount(theirs)))
-    return (*np.divmod(cells, width), *sizes)
+    if areas is None:
+        cells, shared = np.unique(ours * width + theirs, return_counts=True)
+    else:
+        cells, cell = np.unique(ours * width + theirs, return_inverse=True)
+        shared = np.bincount(cell, areas.ravel())
+    rows, columns = np.divmod(cells, width)
+    margins = (np.bincount(ids, shared) for ids in (rows, columns))
+    return rows, columns, shared.astype(float), *margins
 
 
 def _pairs(sizes: np.ndarray) -> float:
