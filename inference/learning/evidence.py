@@ -4,16 +4,20 @@ Maximum likelihood cannot say how much a feature should count, since none is ind
 superpixel to superpixel. So these are set to what makes the ELBO rank partitions as people would.
 Each round adds the partitions that the model now favours to a pool, and then lowers the expected
 loss of a choice from that pool by ELBO. A wrong optimum thus counts against the next round.
+
+A pool holds only partitions near the present ones, and those may all be blank on images that are
+unlike photographs. So the rounds begin from the best of a few leaps in one feature's weight.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dpyseg.inference.learning.examples import Example, ModelT, rounded
 from dpyseg.inference.search.collapsed import Collapsed
 from dpyseg.inference.search.partitions import Partitions
 from dpyseg.models.base import Model
@@ -22,19 +26,12 @@ from dpyseg.models.observers import Observers
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing.data import Data
 
-ModelT = TypeVar("ModelT", bound=Model)
-
 ROUNDS, STEPS = 4, 150
 EXPLORERS, PROPOSALS = Observers(detail=0.7, contours=0.5, attention=0.7), 16
-LOG_WEIGHTS = np.arange(-5.0, 4.1, 1.0)  # of the first model's, at which evidence is tabulated
+LOG_WEIGHTS = np.arange(-5.0, 7.1, 1.0)  # of the first model's, at which evidence is tabulated
+LEAPS, LEAP_IMAGES = (2.0, 4.0), 16  # in a log weight, and the most images that they are tried on
 SHARPNESS = 12.0  # of the choice, per standard deviation of the ELBOs of an image's pool
 PRIOR_IMAGES = 0.02  # the loss, summed over images, of moving a weight by a factor of e
-
-
-class Example(NamedTuple):
-    data: Data  #: of one image
-    #: How far (N,) labels of its superpixels are from the people's segmentations.
-    loss: Callable[[np.ndarray], float]
 
 
 class _Pool(NamedTuple):
@@ -49,16 +46,55 @@ class _Pool(NamedTuple):
 def learn_evidence(model: ModelT, examples: Sequence[Example], seed: int) -> ModelT:
     """The model with the `feature_weights` and `borders` that suit the examples."""
     rng, first = np.random.default_rng(seed), model
-    names = [o.site.name for o in structure_of(model, examples[0].data).images[0].observations]
+    image = structure_of(model, examples[0].data).images[0]
+    names = [
+        site.name for site in (*(o.site for o in image.observations), *image.other_observations)
+    ]
+    limits = _limits(model, names, examples)
+    point = _best_leap(model, names, limits, examples[:: -(-len(examples) // LEAP_IMAGES)])
+    model = _moved(first, names, point, examples) if point.any() else first
     pools: list[list[_Pool]] = [[] for _ in examples]
-    point = torch.zeros(len(names) + 2, dtype=torch.float64)
     for _ in range(ROUNDS):
         for pool, example in zip(pools, examples, strict=True):
             pool.append(_measured(first, example, _proposals(model, example.data, rng)))
         joined = [[torch.cat(parts) for parts in zip(*pool, strict=True)] for pool in pools]
-        point = _least_risk(first, _Pool(*map(torch.stack, zip(*joined, strict=True))), point)
+        stacked = _Pool(*map(torch.stack, zip(*joined, strict=True)))
+        point = _least_risk(first, stacked, point, limits)
         model = _moved(first, names, point, examples)
     return model
+
+
+def _limits(model: Model, names: Sequence[str], examples: Sequence[Example]) -> Tensor:
+    """(2, F + 2): the least and the greatest change in each setting.
+
+    The ranking hardly notices if all the evidence grows together, but the layers would then count
+    for nothing. So no feature grows beyond one draw for each pixel, which is the thesis's weight.
+    """
+    limits = torch.zeros(2, len(names) + 2, dtype=torch.float64)
+    limits[0, -2:], limits[1, -2:] = -torch.inf, torch.inf
+    pixels = np.mean([example.data[0].graph.areas.mean() for example in examples])
+    for place, name in enumerate(names):
+        if model.detail and name in model.observed(examples[0].data):  # else it has no weight
+            room = np.log(pixels / model.detail / dict(model.feature_weights).get(name, 1.0))
+            limits[0, place], limits[1, place] = LOG_WEIGHTS[0], np.clip(room, 0, LOG_WEIGHTS[-1])
+    return limits
+
+
+def _best_leap(
+    model: Model, names: Sequence[str], limits: Tensor, examples: Sequence[Example]
+) -> Tensor:
+    """The change, perhaps none, after which plain merging has the least loss."""
+
+    def loss(point: Tensor) -> float:
+        moved, total = _moved(model, names, point, examples), 0.0
+        for data, _, own_loss in examples:
+            regions = Collapsed.of(structure_of(moved, data).images[0], data[0].graph)
+            total += own_loss(regions.merged().labels[0])
+        return total + PRIOR_IMAGES * float(point.square().sum())
+
+    axes = torch.eye(len(names) + 2, dtype=torch.float64)[:-2]
+    leaps = torch.cat([0 * axes[:1], *(size * axes for size in LEAPS)]).clamp(*limits)
+    return min(leaps.unique(dim=0), key=loss)
 
 
 def _proposals(model: Model, data: Data, rng: np.random.Generator) -> np.ndarray:
@@ -90,7 +126,7 @@ def _scores(model: Model, pool: _Pool, point: Tensor) -> Tensor:
     """The collapsed ELBOs after changes in the log weights, log slope and neutral strength."""
     moves, (log_slope, shift) = point[:-2], point[-2:]
     grid = torch.from_numpy(LOG_WEIGHTS)
-    shares = (1 - (moves.clamp(grid[0], grid[-1])[:, None] - grid).abs()).clamp(min=0)
+    shares = (1 - (moves[:, None] - grid).abs()).clamp(min=0)
     scores = pool.rest + (pool.marginals * shares).sum(-1) @ moves.exp()
     if model.borders is None:
         return scores
@@ -100,7 +136,7 @@ def _scores(model: Model, pool: _Pool, point: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def _least_risk(model: Model, pools: _Pool, start: Tensor) -> Tensor:
+def _least_risk(model: Model, pools: _Pool, start: Tensor, limits: Tensor) -> Tensor:
     point = start.clone().requires_grad_()
     optimiser = torch.optim.Adam([point], 0.05)
     for _ in range(STEPS):
@@ -110,6 +146,7 @@ def _least_risk(model: Model, pools: _Pool, start: Tensor) -> Tensor:
         optimiser.zero_grad()
         (risk / len(scores)).backward()
         optimiser.step()
+        point.detach().clamp_(*limits)
     return point.detach()
 
 
@@ -119,9 +156,14 @@ def _moved(
     *moves, log_slope, shift = point.tolist()
     weights = dict(model.feature_weights)
     for name, move in zip(names, moves, strict=True):
-        weights[name] = _rounded(weights.get(name, 1.0) * np.exp(move))
+        if move:
+            weights[name] = rounded(weights.get(name, 1.0) * np.exp(move))
     borders = model.borders
-    if borders and any(example.data[0].graph.contours.any() for example in examples):
+    if (
+        borders
+        and borders.slope
+        and any(example.data[0].graph.contours.any() for example in examples)
+    ):
         borders = _densities(borders.slope * np.exp(log_slope), borders.neutral + shift, examples)
     return replace(model, feature_weights=weights, borders=borders)
 
@@ -132,8 +174,4 @@ def _densities(slope: float, neutral: float, examples: Sequence[Example]) -> Bor
     strengths = np.concatenate([*map(strengths_of, graphs)])
     lengths = np.concatenate([graph.relative_lengths for graph in graphs]) * (strengths < neutral)
     gap = max((neutral - strengths) @ lengths / max(lengths.sum(), 1.0), 0.1)
-    return Borders(*map(_rounded, (neutral - gap, neutral + gap, np.sqrt(2 * gap / slope))))
-
-
-def _rounded(x: float) -> float:
-    return float(f"{x:.3g}")
+    return Borders(*map(rounded, (neutral - gap, neutral + gap, np.sqrt(2 * gap / slope))))
