@@ -32,7 +32,7 @@ def score_files(predictions: Path, truth: Path, void: Sequence[Label] = ()) -> E
     """
     if (predictions / "labels").is_dir():
         predictions /= "labels"
-    guesses, truths = _by_name(predictions, (".png",)), _by_name(truth, SUFFIXES)
+    guesses, truths = files_by_name(predictions, (".png",)), files_by_name(truth, SUFFIXES)
     if predictions.is_file() and truth.is_file():
         guesses = dict.fromkeys(truths, predictions)
     missing = [name for name in truths if name not in guesses]
@@ -66,7 +66,8 @@ def score_files(predictions: Path, truth: Path, void: Sequence[Label] = ()) -> E
     return Evaluation(scores, float(np.mean(shares)))
 
 
-def _by_name(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
+def files_by_name(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
+    """A file, or those in a folder, by their paths within it without the suffix."""
     if not path.exists():
         raise ValueError(f"{path}: no such file or folder")
     if path.is_file():

@@ -1,5 +1,6 @@
 """Reading label images, and human segmentations in BSDS's MATLAB files."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,31 @@ Label = int | tuple[int, ...]
 class Labelling(NamedTuple):
     ids: np.ndarray  #: (H, W)
     labelled: np.ndarray  #: (H, W), False where a pixel is void or has no segment
+
+
+#: A label file, (H, W) ids or, for several people, (P, H, W) ids or a list of these.
+Truth = str | os.PathLike | np.ndarray | Sequence[str | os.PathLike | np.ndarray]
+
+
+def read_truth(truth: Truth, void: Sequence[Label] = ()) -> list[Labelling]:
+    """Each person's segmentation. In an array or a `.npy` file, `NO_SEGMENT` and NaN are void."""
+    if isinstance(truth, list | tuple):
+        return [labelling for own in truth for labelling in read_truth(own, void)]
+    name = "a truth"
+    if isinstance(truth, str | os.PathLike):
+        path, name = Path(truth), os.fspath(truth)
+        if path.suffix.lower() != ".npy":
+            return read_labellings(path, void)
+        with errors_named(name):
+            truth = np.array(np.lib.format.open_memmap(path, "r"))  # which refuses pickles
+    ids = np.asarray(truth)
+    if ids.ndim not in (2, 3) or ids.dtype.kind not in "buif":
+        raise ValueError(
+            f"{name} must be (H, W) or (people, H, W) ids, not {ids.dtype} of shape {ids.shape}"
+        )
+    people = ids[None] if ids.ndim == 2 else ids
+    left_out = [NO_SEGMENT, *(np.ravel(label)[0] for label in void if np.size(label) == 1)]
+    return [Labelling(own, ~np.isin(own, left_out) & ~np.isnan(own)) for own in people]
 
 
 def read_labellings(path: Path, void: Sequence[Label] = ()) -> list[Labelling]:

@@ -17,6 +17,7 @@ from dpyseg.api.files.damage import (
 )
 from dpyseg.api.files.declarations import given_or_saved, to_json, vocabulary_from
 from dpyseg.api.files.saved_fits import saved_beliefs, saved_data, saved_params, saved_record
+from dpyseg.api.files.saved_models import saved_model
 from dpyseg.api.files.upgrading import upgrade_declarations, upgrade_params
 from dpyseg.api.fitting import record_for
 from dpyseg.api.segmentation_fit import Collection
@@ -40,7 +41,7 @@ def load(
     features: Sequence[Feature] | None = None,
     superpixels: Superpixels | None = None,
 ) -> Any:
-    """Read what the `save` of a `Fit`, `Collection` or `Extractor` wrote.
+    """Read what `save_model`, or the `save` of a `Fit`, `Collection` or `Extractor`, wrote.
 
     A file holds no code. If you saved a model, guide, features or superpixel method with parts
     of your own, pass it again here.
@@ -58,7 +59,10 @@ def load(
     (400, 600)
     """
     with read_archive(path) as (header, arrays):
-        require(header["kind"] in ("extractor", "collection", "fit"), "it is of no known kind")
+        kinds = ("model", "extractor", "collection", "fit")
+        require(header["kind"] in kinds, "it is of no known kind")
+        if header["kind"] == "model":
+            return saved_model(header, arrays)
         if header["kind"] == "extractor":
             return Extractor.from_archive(header, arrays)
         if header["version"] == 1:

@@ -103,7 +103,14 @@ def learning_topics(number, folder):
     )
 
 
-USES = [segmenting, fitting, discovering, learning_topics]
+def learning_settings(number, folder):
+    few, seed = Watershed(number(40, np.uint8)), number(255, np.uint8)
+    model = dpyseg.learn([IMAGE], [landscape(1)[1]], superpixels=few, seed=seed)
+    dpyseg.save_model(model, folder / "learned.npz")
+    return repr(dpyseg.load(folder / "learned.npz"))
+
+
+USES = [segmenting, fitting, discovering, learning_topics, learning_settings]
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from dpyseg.analysis.comparison import check_request, compare
 from dpyseg.api.cli.batch import Batch, Outcome
 from dpyseg.api.discover.run import SUPERPIXEL_COUNT, discover
 from dpyseg.api.discover.tasks import category_entry
+from dpyseg.api.files.declarations import to_json
 from dpyseg.api.files.finding import find_images, name_images
 from dpyseg.api.files.hashes import archive_digest, cache_key
 from dpyseg.api.files.writing import say
@@ -23,7 +25,7 @@ from dpyseg.api.workers import default_jobs
 from dpyseg.guides import ThesisGuide
 from dpyseg.inference.options import Options
 from dpyseg.inference.record import FitWarning
-from dpyseg.models import DPY, HPY, MultiImageDPY, SquaredExponential
+from dpyseg.models import DPY, HPY, Model, MultiImageDPY, SquaredExponential
 from dpyseg.preprocessing import NormalizedCuts, Watershed, preprocess
 from dpyseg.preprocessing.checks import check_device, check_seed
 from dpyseg.preprocessing.images.reading import Pixels
@@ -38,25 +40,47 @@ def segment_files(
     uncertainty: bool,
     jobs: int | None,
     device: str,
+    model: Path | None,
+    detail: float | None,
     **settings: Any,
 ) -> int:
-    DPY(detail=settings["detail"])
+    declared = model_in(model)
+    declared = declared if detail is None else replace(declared, detail=detail)
     check_seed(settings["seed"])
-    work = partial(_segment, uncertainty, settings, check_device(device))
-    key = cache_key(settings, uncertainty, pretrained_features(settings["pretrained"]), fitted=True)
+    settings["detail"] = declared.detail
+    source = {} if model is None else {"model": str(model)}
+    work = partial(_segment, declared, uncertainty, settings, source, check_device(device))
+    features = pretrained_features(settings["pretrained"])
+    key = cache_key(to_json(declared), settings, uncertainty, features, fitted=True)
     batch = Batch(work, key, ("boundaries", "uncertainty") * uncertainty)
     return batch.run(inputs, out, jobs if device == "cpu" else jobs or 1)
 
 
-def _segment(uncertainty: bool, settings: dict[str, Any], device: Any, pixels: Pixels) -> Outcome:
+def model_in(path: Path | None) -> Model:
+    """The declaration that `--model` names."""
+    model = DPY() if path is None else load(path)
+    if not isinstance(model, Model):
+        raise ValueError(f"{path} holds no model of its own: make one with dpyseg learn")
+    return model
+
+
+def _segment(
+    model: Model,
+    uncertainty: bool,
+    settings: dict[str, Any],
+    source: dict[str, str],
+    device: Any,
+    pixels: Pixels,
+) -> Outcome:
     options = settings | {"superpixels": SUPERPIXELS[settings["superpixels"]]()}
     with warnings.catch_warnings(action="ignore", category=FitWarning):
-        result = segment(pixels, device=device, **options)
+        result = segment(pixels, model=model, device=device, **options)
     fit, maps = result.fit, {}
     if uncertainty:
         maps = {"boundaries": result.boundary_probability, "uncertainty": result.uncertainty}
     found = {"segments": result.count, "elbo": round(fit.elbo, 1), "converged": fit.converged}
-    return Outcome(fit.data[0], result.assignments, found | settings | {"notes": fit.notes}, maps)
+    entry = found | source | settings | {"notes": fit.notes}
+    return Outcome(fit.data[0], result.assignments, entry, maps)
 
 
 def label_files(model: Path, inputs: Sequence[Path], out: Path, jobs: int | None) -> int:

@@ -1,8 +1,7 @@
 """What `dpyseg features` does. Each function takes its options by name, and returns the status."""
 
 import io
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from dpyseg.api.features.learning import learn_features
 from dpyseg.api.files.damage import FormatError
 from dpyseg.api.files.finding import find_images
 from dpyseg.api.files.seals import is_sealed, sealed
-from dpyseg.api.files.writing import atomically, check_writable, not_ours, say
+from dpyseg.api.files.writing import atomically, check_output, say
 from dpyseg.api.loading import load
 from dpyseg.api.workers import Failure, attempt
 from dpyseg.models import RLDA
@@ -31,7 +30,7 @@ def fit_files(
 ) -> int:
     RLDA(tuple(topics))
     paths = list(find_images(inputs))
-    _check_output(out, paths, _holds_topics)
+    check_output(out, paths, _holds_topics)
     paths = paths[:: -(-len(paths) // MOST_IMAGES)]
     errors: list[ImageError] = []
     try:
@@ -40,7 +39,7 @@ def fit_files(
     finally:
         for error in errors:
             say(str(error))
-    _check_output(out, [], _holds_topics)  # again, because the work may have taken hours
+    check_output(out, [], _holds_topics)  # again, because the work may have taken hours
     extractor.save(out)
     sizes = " + ".join(map(str, topics))
     print(f"Learned {sizes} topics from {len(paths) - len(errors)} images into {out}")
@@ -56,7 +55,7 @@ def extract_files(
         raise ValueError(f"{model} holds no topics: make one with dpyseg features fit")
     extractor = replace(extractor, step=extractor.step if step is None else step).to(device)
     paths = list(find_images(inputs))
-    _check_output(out, [model, *paths], _holds_features)
+    check_output(out, [model, *paths], _holds_features)
     rows = {}
     for path in tqdm(paths, unit="image"):
         if isinstance(row := attempt(extractor, path), Failure):
@@ -67,22 +66,11 @@ def extract_files(
         raise ValueError("none of the images could be read")
     content = io.BytesIO()
     np.savez(content, features=np.stack(list(rows.values())), paths=list(map(str, rows)))
-    _check_output(out, [], _holds_features)
+    check_output(out, [], _holds_features)
     with atomically(out) as file:
         file.write(sealed(content.getvalue(), FEATURES))
     print(f"Described {len(rows)} of {len(paths)} images into {out}")
     return int(len(rows) < len(paths))
-
-
-def _check_output(out: Path, inputs: Sequence[Path], is_ours: Callable[[Path], bool]) -> None:
-    """Refuse an `out` that is anything but an unchanged earlier output of the same command."""
-    if out.is_dir():
-        raise ValueError(f"{out} is a folder: --out names the file to write")
-    if out.exists() and any(os.path.exists(path) and out.samefile(path) for path in inputs):
-        raise ValueError(f"{out} is an input: choose another --out")
-    if os.path.lexists(out) and not is_ours(out):
-        raise not_ours(out)
-    check_writable(out.parent)
 
 
 def _holds_topics(path: Path) -> bool:

@@ -20,7 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command == "evaluate":
             return _evaluate(**options)
-        module = import_module(".features" if command == "features" else ".commands", __package__)
+        own = {"features": ".features", "learn": ".learning"}
+        module = import_module(own.get(command, ".commands"), __package__)
         return getattr(module, f"{options.pop('action', command)}_files")(**options)
     except ValueError as error:
         print(f"dpyseg: {error}", file=sys.stderr)
@@ -44,11 +45,22 @@ def _parser() -> argparse.ArgumentParser:
     segment = command("segment", "segment photographs")
     _add_images(segment, out="labels/, overlays/ and summary.json")
     _add_preprocessing(segment)
-    _add_detail(segment)
+    _add_detail(segment, None)
+    _add_model(segment, "the model to fit")
     _add_jobs(segment)
     _add_device(segment)
     add = segment.add_argument
     add("--uncertainty", action="store_true", help="also write boundaries/ and uncertainty/")
+
+    learn = command("learn", "refit the model's settings to labelled images")
+    _add_images(learn)
+    add = learn.add_argument
+    truths = "label PNGs, .npy arrays or BSDS .mat files, named as the images are"
+    add("--truth", type=Path, required=True, metavar="FOLDER", help=truths)
+    add("--out", type=Path, required=True, metavar="FILE", help="gets the model")
+    _add_void(learn)
+    _add_model(learn, "the model to start from")
+    _add_preprocessing(learn)
 
     discover = command("discover", "find the categories that photographs share")
     _add_images(discover, out="labels/, report.html, summary.json, model.npz and cache/")
@@ -68,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     compare = command("compare", "fit several models to the same photographs and rank them")
     _add_images(compare)
     _add_preprocessing(compare)
-    _add_detail(compare)
+    _add_detail(compare, 0.7)
     _add_device(compare)
     add = compare.add_argument
     known = f"of {', '.join(COMPARED)}; default all"
@@ -79,11 +91,11 @@ def _parser() -> argparse.ArgumentParser:
 
     _add_features(command("features", "describe photographs by layers of topics"))
 
-    add = command("evaluate", "score label images against human segmentations").add_argument
+    evaluate = command("evaluate", "score label images against human segmentations")
+    add = evaluate.add_argument
     add("predictions", type=Path, help="a label PNG, or a folder of them")
     add("truth", type=Path, help="a BSDS .mat file or label PNG, or a folder of them")
-    void = "leave out the pixels whose truth is this id, or this colour as R,G,B; can be repeated"
-    add("--void", type=_void, action="append", default=[], metavar="ID", help=void)
+    _add_void(evaluate)
     return parser
 
 
@@ -134,9 +146,20 @@ def _add_preprocessing(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="the same seed gives the same result; default 0")
 
 
-def _add_detail(parser: argparse.ArgumentParser) -> None:
-    scale = "from about 0.2 (coarse) to 3 (fine); default %(default)s"
-    parser.add_argument("--detail", type=float, default=0.7, help=scale)
+def _add_detail(parser: argparse.ArgumentParser, default: float | None) -> None:
+    fallback = default or "the model's, which is usually 0.7"
+    scale = f"from about 0.2 (coarse) to 3 (fine); default {fallback}"
+    parser.add_argument("--detail", type=float, default=default, help=scale)
+
+
+def _add_model(parser: argparse.ArgumentParser, role: str) -> None:
+    origin = f"{role}, from dpyseg learn or dpyseg.save_model; default DPY()"
+    parser.add_argument("--model", type=Path, metavar="FILE", help=origin)
+
+
+def _add_void(parser: argparse.ArgumentParser) -> None:
+    void = "leave out the pixels whose truth is this id, or this colour as R,G,B; can be repeated"
+    parser.add_argument("--void", type=_void, action="append", default=[], metavar="ID", help=void)
 
 
 def _void(text: str) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -42,6 +42,17 @@ def check_writable(folder: Path) -> None:
 def not_ours(path: Path) -> ValueError:
     cause = "was not written by dpyseg, or has been changed since"
     return ValueError(f"{path} {cause}: move it, or choose another --out")
+
+
+def check_output(out: Path, inputs: Sequence[Path], is_ours: Callable[[Path], bool]) -> None:
+    """Refuse an `out` that is anything but an unchanged earlier output of the same command."""
+    if out.is_dir():
+        raise ValueError(f"{out} is a folder: --out names the file to write")
+    if out.exists() and any(os.path.exists(path) and out.samefile(path) for path in inputs):
+        raise ValueError(f"{out} is an input: choose another --out")
+    if os.path.lexists(out) and not is_ours(out):
+        raise not_ours(out)
+    check_writable(out.parent)
 
 
 @contextmanager

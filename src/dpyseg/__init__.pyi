@@ -13,7 +13,9 @@ from .api.features.extractor import Topics as Topics
 from .api.features.learning import learn_features as learn_features
 from .api.features.topic_fit import TopicFit as TopicFit
 from .api.files.damage import FormatError as FormatError
+from .api.files.saved_models import save_model as save_model
 from .api.fitting import fit as fit
+from .api.learning import learn as learn
 from .api.loading import load as load
 from .api.segmentation import Segmentation as Segmentation
 from .api.segmentation import segment as segment
