@@ -56,6 +56,7 @@ SECTIONS = {
     "Manual": [
         "docs/segmenting",
         "docs/uncertainty",
+        "docs/learning",
         "docs/discovering",
         "docs/output-folders",
         "docs/recursive-lda",

@@ -29,7 +29,9 @@ from dpyseg.preprocessing.data import Data
 ROUNDS, STEPS = 4, 150
 EXPLORERS, PROPOSALS = Observers(detail=0.7, contours=0.5, attention=0.7), 16
 LOG_WEIGHTS = np.arange(-5.0, 7.1, 1.0)  # of the first model's, at which evidence is tabulated
-LEAPS, LEAP_IMAGES = (2.0, 4.0), 16  # in a log weight, and the most images that they are tried on
+#: In one log weight, and in the log slope of the borders, which may outvote any feature.
+LEAPS = ((2.0, 0.0), (4.0, 0.0), (2.0, -2.0), (4.0, -2.0))
+LEAP_IMAGES = 16  # the most that leaps are tried on
 SHARPNESS = 12.0  # of the choice, per standard deviation of the ELBOs of an image's pool
 PRIOR_IMAGES = 0.02  # the loss, summed over images, of moving a weight by a factor of e
 
@@ -92,9 +94,9 @@ def _best_leap(
             total += own_loss(regions.merged().labels[0])
         return total + PRIOR_IMAGES * float(point.square().sum())
 
-    axes = torch.eye(len(names) + 2, dtype=torch.float64)[:-2]
-    leaps = torch.cat([0 * axes[:1], *(size * axes for size in LEAPS)]).clamp(*limits)
-    return min(leaps.unique(dim=0), key=loss)
+    *features, slope, _ = torch.eye(len(names) + 2, dtype=torch.float64)
+    leaps = [up * feature + down * slope for feature in features for up, down in LEAPS]
+    return min(torch.stack([0 * slope, *leaps]).clamp(*limits).unique(dim=0), key=loss)
 
 
 def _proposals(model: Model, data: Data, rng: np.random.Generator) -> np.ndarray:
