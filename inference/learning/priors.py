@@ -5,6 +5,7 @@ Neither reads the image's colours or textures, so both can be learned before the
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize, minimize_scalar
@@ -82,8 +83,12 @@ def likeliest_kernel(
     angles = np.linspace(0, np.pi, 128)[1:-1]
     table = chance_together(np.cos(angles), sticks, truncation)
 
+    def with_reach(reach: float) -> Kernel:
+        setting: dict[str, Any] = {name: reach}
+        return replace(kernel, **setting)
+
     def cost(log_reach: float) -> float:
-        candidate, total = replace(kernel, **{name: np.exp(log_reach)}), 0.0
+        candidate, total = with_reach(np.exp(log_reach)), 0.0
         for example, (ends, together) in zip(examples, pairs, strict=True):
             first, second = candidate.basis(example.data[0]).loadings.numpy()[ends]
             chances = np.interp(np.arccos((first * second).sum(1)), angles, table)
@@ -91,7 +96,7 @@ def likeliest_kernel(
         return total
 
     found = minimize_scalar(cost, bounds=np.log(REACHES[name]), options={"xatol": 0.05})
-    return replace(kernel, **{name: rounded(np.exp(found.x))})
+    return with_reach(rounded(np.exp(found.x)))
 
 
 def chance_together(correlations: np.ndarray, sticks: PitmanYor, truncation: int) -> np.ndarray:
