@@ -105,7 +105,7 @@ def test_a_users_feature_becomes_a_histogram(photo):
             return np.indices(picture.rgb.shape[:2])[0]
 
     data = dpyseg.preprocess(photo, features=[Height(words=2)])
-    fit = dpyseg.fit(DPY(histograms=["height"], detail=3.0), data)
+    fit = dpyseg.fit(DPY(histograms=["height"], detail=3.0, borders=None), data)
     assert data[0].counts["height"].shape[1] == 2
     assert not set(fit.labels[0][0]) & set(fit.labels[0][-1])
 
