@@ -15,6 +15,7 @@ from dpyseg.analysis.metrics import achievable_accuracy
 from dpyseg.api.segmentation import segments_of
 from dpyseg.inference.search.grouping import Evidence
 from dpyseg.models import DPY, HPY, SquaredExponential, ThesisDPY
+from dpyseg.models.kernels.contours import ContourKernel
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Embedding, NormalizedCuts, Watershed, read_image
 from dpyseg.preprocessing.data import Data
@@ -54,6 +55,10 @@ def felzenszwalb_rows(path: Path) -> Labellings:
         yield name, felzenszwalb(rgb, scale, sigma, min_size)
 
 
+def normalized_cuts_rows(path: Path) -> Labellings:
+    yield "scikit-image `slic` + `cut_normalized`", skimage_normalized_cuts(read_image(path))
+
+
 def model_rows(path: Path, extractor: dpyseg.Extractor) -> Labellings:
     """Each model's labels, and those of the baselines that are not tuned.
 
@@ -68,13 +73,14 @@ def model_rows(path: Path, extractor: dpyseg.Extractor) -> Labellings:
         features = [*Watershed.features, dpyseg.Topics(extractor, layer)]
         fit = dpyseg.fit(DPY(), dpyseg.preprocess(path, features=features))
         yield f"`DPY()` with `Topics` of layer {layer}", dpyseg.Segmentation(fit).labels
-    yield "scikit-image `slic` + `cut_normalized`", skimage_normalized_cuts(read_image(path))
-    evidence = Evidence.of(structure_of(DPY(), data).images[0])
+    evidence = Evidence.of(structure_of(DPY(feature_weights=()), data).images[0])
     clusters = evidence.kmeans(ThesisDPY().truncation, np.random.default_rng(0))
     yield "k-means on the histograms, 5 clusters", scene.paint(segments_of(scene, clusters))
     for name, model in {
         "`HPY()`": HPY(),
-        "`HPY(detail=5)`": HPY(detail=5.0),
+        "`ContourKernel`, with no borders and equal weights": DPY(
+            kernel=ContourKernel(), borders=None, feature_weights=()
+        ),
         "`ThesisDPY()`": ThesisDPY(),
         "`DPY(kernel=SquaredExponential())`": DPY(kernel=SquaredExponential()),
     }.items():
@@ -86,7 +92,7 @@ def model_rows(path: Path, extractor: dpyseg.Extractor) -> Labellings:
 
 def main() -> None:
     parser = bsds_parser(__doc__)
-    groups = ("models", "no-model", "felzenszwalb")
+    groups = ("models", "no-model", "felzenszwalb", "normalized-cuts")
     parser.add_argument(
         "--rows", nargs="+", choices=groups, default=groups, help="the groups of rows to measure"
     )
@@ -99,6 +105,8 @@ def main() -> None:
         methods.append(no_model_rows)
     if "felzenszwalb" in options.rows:
         methods.append(felzenszwalb_rows)
+    if "normalized-cuts" in options.rows:
+        methods.append(normalized_cuts_rows)
 
     table, ceilings = RegionScores(), defaultdict(list)
     for path, people in bsds_examples(options):

@@ -11,14 +11,9 @@ import numpy as np
 from shared import RegionScores, bsds_examples, bsds_parser
 
 import dpyseg
-from dpyseg.analysis.metrics import agreement
-from dpyseg.inference.search.starts import contour_starts
 from dpyseg.models import DPY
 from dpyseg.preprocessing import Data
 from dpyseg.preprocessing.superpixels.merging import by_area
-
-THRESHOLDS = tuple(np.round(np.arange(0.2, 0.41, 0.01), 2))
-UNFITTED = "The best start before any fitting, from contours alone"
 
 
 def fitted(data: Data, model: DPY = DPY(), **options: Any) -> np.ndarray:
@@ -27,12 +22,7 @@ def fitted(data: Data, model: DPY = DPY(), **options: Any) -> np.ndarray:
 
 def labellings(data: Data, truth: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     scene, graph, most = data[0], data[0].graph, DPY().truncation
-    result = dpyseg.Segmentation(dpyseg.fit(DPY(), data))
-    yield "The default", result.labels
-    starts = dict(zip(THRESHOLDS, contour_starts(graph, most, THRESHOLDS), strict=True))
-    for threshold, start in starts.items():
-        yield f"{UNFITTED} (threshold {threshold})", scene.paint(start)
-    yield "One start, and no simplification", fitted(data, init=starts[0.29])
+    yield "Without the borders", fitted(data, DPY(borders=None))
     for name in scene.counts:
         others = [other for other in scene.counts if other != name]
         yield f"Without the {name} histogram", fitted(data, DPY(histograms=others))
@@ -43,11 +33,6 @@ def labellings(data: Data, truth: np.ndarray) -> Iterator[tuple[str, np.ndarray]
     crossing = true[graph.edges[:, 0]] != true[graph.edges[:, 1]]
     contoured = replace(scene, graph=replace(graph, contours=np.where(crossing, 0.7, 0.03)))
     words = {"truth": np.eye(most)[true] * graph.areas[:, None]}
-    modes = (dpyseg.Segmentation(fit).labels for fit in result.fit.restarts)
-    yield (
-        "The truth chooses among the modes",
-        max(modes, key=lambda x: agreement(x, truth).covering),
-    )
     yield "The truth as the start", fitted(data, init=true)
     yield "The truth as a fourth histogram", fitted(data.with_counts([{**scene.counts, **words}]))
     yield "The truth as the contours", fitted(Data([contoured]))
@@ -60,7 +45,6 @@ def main() -> None:
     for path, people in bsds_examples(bsds_parser(__doc__).parse_args()):
         for name, labels in labellings(dpyseg.preprocess(path), people[0]):
             table.add(name, labels, people)
-    table.keep_best(UNFITTED)
     table.print(table.names)
 
 

@@ -88,6 +88,7 @@ class Model(ABC):
     feature_weights: Mapping[str, float] | Sequence[tuple[str, float]] = (
         ("colour", 3.66),
         ("embedding", 0.1),
+        ("pretrained", 0.3),
         ("texture", 0.925),
     )
     #: The likelihood of the contours between superpixels. None does not observe them.

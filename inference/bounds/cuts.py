@@ -12,6 +12,7 @@ from dpyseg.models.tracing.structure import Cuts, ImageStructure
 def expected_cost(cuts: Sequence[Cuts], conditionals: Tensor) -> Tensor | float:
     """In nats, given (S, N, T) probabilities of the labels under each of S draws."""
     cost: Tensor | float = 0.0
+    conditionals = conditionals.clamp(min=1e-15)  # products would be subnormal, and so slow
     for (first, second), costs in cuts:
         same = (conditionals.index_select(1, first) * conditionals.index_select(1, second)).sum(-1)
         cost = cost + total(costs * (1 - same.mean(0)))

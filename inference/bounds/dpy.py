@@ -78,7 +78,9 @@ def dpy_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) ->
     def conditionals() -> Tensor:
         noise = torch.randn_like(loc.expand(JOINT_PAIRS, -1, -1))
         draws = loc + (scale @ torch.cat([noise, -noise])[..., None])[..., 0]
-        return (log_stick_weights(*log_probit(design @ draws.mT)) + log_likelihood).softmax(-1)
+        logits = log_stick_weights(*log_probit(design @ draws.mT)) + log_likelihood
+        joint = exp(logits - logits.detach().amax(-1, keepdim=True))
+        return joint / joint.sum(-1, keepdim=True)
 
     return RegionBound(terms, F.pad(responsibilities, (0, spare)), step, conditionals)
 

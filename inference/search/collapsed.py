@@ -24,6 +24,7 @@ from dpyseg.preprocessing.graph import Graph
 LAYER_COST = 15.0  # roughly the nats that the layer of a small region costs
 CUT_COST = 0.5  # of a layer's border, as a share of the prior log odds that neighbours are together
 SMALL = 0.5  # a region joins a neighbour without waiting to be chosen if it is this much smaller
+DECISIVE_BOND = 10.0  # nats
 CELL_VIEW = 3.0, 1.8  # the factor on weights and the shift of contours at which cells are cut
 
 
@@ -140,6 +141,9 @@ class Collapsed:
         """(M,): groups that not even a very fine observer would part."""
         weights = np.full((1, len(self), len(self.evidence.blocks.sizes)), CELL_VIEW[0])
         fine = self.seen_by(Views(weights, np.full((1, len(self)), CELL_VIEW[1])))
+        for _ in range(2):  # no appearance of so few superpixels outweighs such a bond
+            if (chosen := fine._chosen(fine.bonds - DECISIVE_BOND)).any():
+                fine = fine._across(chosen)
         return replace(fine, prior=(0.0, 1.0, 0.0)).merged().labels[0]
 
     def scores(self) -> np.ndarray:

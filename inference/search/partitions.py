@@ -8,7 +8,6 @@ from dpyseg.models.tracing.structure import ImageStructure
 from dpyseg.preprocessing.graph import Graph
 
 PROPOSALS = 8  # observers whose cuts are tried
-ROUNDS = 2  # of splitting
 
 
 class Partitions:
@@ -36,20 +35,17 @@ class Partitions:
     def best(self, count: int, rng: np.random.Generator) -> list[np.ndarray]:
         """Up to `count` distinct (N,) partitions, the most promising first.
 
-        Merging cannot undo an early mistake. So each round splits the regions of the best partition
-        along the borders of each other one, and merges the pieces again.
+        Merging cannot undo an early mistake. So the regions of the best partition are split along
+        the borders of each observer's, and the pieces are merged again.
         """
-        own = Observers(detail=0, contours=0, attention=0, locality=0)
         others = self.drawn(Observers(), PROPOSALS, rng)
-        pool = self.cells.partitioned(np.vstack([self.drawn(own, 1, rng), others])).merged()
-        labels, scores = pool.labels, pool.scores()
-        for _ in range(ROUNDS):
-            pool = self.cells.partitioned(
-                labels[scores.argmax()] * len(self.cells) + others
-            ).merged()
-            improved = pool.scores().max() > scores.max() + 1e-3
-            labels, scores = np.vstack([labels, pool.labels]), np.hstack([scores, pool.scores()])
-            if not improved:
-                break
+        merged = self.cells.partitioned(np.vstack([np.arange(len(self.cells)), others])).merged()
+        scores = merged.scores()
+        leader = merged.labels[scores.argmax()]
+        split = self.cells.partitioned(leader * len(self.cells) + others).merged()
+        labels, scores = (
+            np.vstack([merged.labels, split.labels]),
+            np.hstack([scores, split.scores()]),
+        )
         distinct = np.unique(-scores.round(3), return_index=True)[1]
         return [labels[row][self.cell_of] for row in distinct[:count]]

@@ -30,6 +30,8 @@ Start = Labelling | Mapping[str, Tensor]
 PRUNING_SCHEDULE = ((5, 0.04), (9, 0.01))
 #: `DPYGuide` moves a whole layer at once, so it takes longer steps and shows its level sooner.
 DPY_PRUNING_SCHEDULE, DPY_STEP_SIZE = ((3, 0.04), (6, 0.005)), 0.7
+#: Observed borders hold the labels still, so that runs hardly ever overtake one another.
+BORDERS_PRUNING_SCHEDULE = ((3, 0.01), (5, 0.0))
 STEPS = 300
 SIMPLIFICATIONS = 3
 FIRST_JUMP = 0.5  # in a kernel's setting, on the real line
@@ -47,6 +49,7 @@ class Search:
         middle, shares = starts[len(starts) // 2], {}
         if isinstance(middle, Labelling):
             shares = best_shares(guide, self.data, self.structure, middle)
+        starts = starts + (self._reordered(middle) if simplify else [])
         winner = self._race([self._run(guide, start, store=store_of(shares)) for start in starts])
         if self.structure.learned_numbers and len(starts) > 1 and winner.converged:
             # The first race was judged at the initial values, which should not decide the result.
@@ -62,8 +65,6 @@ class Search:
             previous, winner = winner, self._race([winner, self._challenger(winner, start)])
             if winner is previous:
                 break
-        if simplify and winner.converged and self.structure.images[0].layers:
-            winner = self._reorder(winner)
         if simplify and winner.converged and _shares_all_appearances(self.structure):
             winner = self._move_categories(winner)
         for name in self._kernel_settings(winner):
@@ -87,6 +88,8 @@ class Search:
     def _race(self, runs: list[Run]) -> Run:
         size = max(self.data.size, 1000)  # small problems are cheap to see through
         schedule = DPY_PRUNING_SCHEDULE if isinstance(runs[0].guide, DPYGuide) else PRUNING_SCHEDULE
+        if isinstance(runs[0].guide, DPYGuide) and all(i.borders for i in self.structure.images):
+            schedule = BORDERS_PRUNING_SCHEDULE
         for until, lead in (*schedule, (self.steps, 0.0)):
             for run in runs:
                 run.advance(min(until, self.steps))
@@ -106,13 +109,15 @@ class Search:
             return self._race([winner, self._challenger(winner, params)])
         return winner
 
-    def _reorder(self, winner: Run) -> Run:
-        if any(image.potentials for image in self.structure.images):  # they name the labels
-            return winner
-        found = Labelling.likeliest(*beliefs(winner, self.structure))
-        if (start := reordered(self.data, found)).same_as(found):
-            return winner
-        return self._race([winner, self._challenger(winner, start)])
+    def _reordered(self, start: Start) -> list[Start]:
+        """A start with its layers in another order, if it has one. Potentials name the labels."""
+        images = self.structure.images
+        if not (isinstance(start, Labelling) and images[0].layers) or any(
+            i.potentials for i in images
+        ):
+            return []
+        other = reordered(self.data, start)
+        return [] if other.same_as(start) else [other]
 
     def _recombine(self, winner: Run) -> Run:
         if start := recombined(winner, self.runs, self.structure):
