@@ -324,15 +324,14 @@ def released():
 def test_a_folder_of_segments_from_version_0_1_is_taken_over_with_its_corrections(released):
     released("segmented")
     corrected = correct("out/labels/chelsea.png")
-    before, old = contents(), labels("coffee")
+    before = contents()
     assert command("segment photos/rocket.png --out out") == 0
     assert {n for n in before if before[n] != contents()[n]} == {"summary.json"}
     assert command("segment photos --out out") == 1
     assert Path("out/labels/chelsea.png").read_bytes() == corrected
     assert sorted(summary()["images"]) == ["chelsea", "coffee", "rocket"]
-    assert (labels("coffee") == old).mean() > 0.9 and not Path(
-        "out/uncertainty/coffee.png"
-    ).exists()
+    assert (labels("coffee") == dpyseg.segment("photos/coffee.png").labels).all()
+    assert not Path("out/uncertainty/coffee.png").exists()
 
 
 @pytest.mark.parametrize("edited", [None, "labels/coffee.png", "report.html"])
