@@ -23,18 +23,27 @@ from dpyseg.inference.run import Run
 from dpyseg.inference.search.initial_params import initial_params
 from dpyseg.inference.search.starts import find_starts
 from dpyseg.models import DPY, HPY, Model, MultiImageDPY, ThesisDPY
+from dpyseg.models.kernels.contours import ContourKernel
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Data, Watershed
 
 STEPS = 500
 RATES = (0.03, 0.1, 0.3)
-SHARED: dict[str, Any] = {"truncation": 8, "category_truncation": 8}
+# Borders hold the labels still, which would leave either optimiser little to do.
+PLAIN: dict[str, Any] = {"borders": None, "feature_weights": ()}
+SHARED: dict[str, Any] = {"truncation": 8, "category_truncation": 8, **PLAIN}
 #: A model, its guide, the number of images and of superpixels in each, and the start.
 CASES: dict[str, tuple[Model, type[Guide], int, int, str]] = {
-    "`DPY`": (DPY(truncation=12), DPYGuide, 1, 1000, "contours"),
+    "`DPY`": (DPY(truncation=12, kernel=ContourKernel(), **PLAIN), DPYGuide, 1, 1000, "contours"),
     "`ThesisDPY`": (ThesisDPY(), ThesisGuide, 1, 1000, "kmeans"),
     "`HPY`": (HPY(detail=5.0, **SHARED), HPYGuide, 2, 300, "appearance"),
-    "`MultiImageDPY`": (MultiImageDPY(**SHARED), DPYGuide, 2, 300, "contours"),
+    "`MultiImageDPY`": (
+        MultiImageDPY(kernel=ContourKernel(), **SHARED),
+        DPYGuide,
+        2,
+        300,
+        "contours",
+    ),
 }
 
 
