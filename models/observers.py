@@ -22,7 +22,7 @@ class Observers:
 
     Each observer sees the model with hyperparameters of their own::
 
-        fineness(x)   = N(mean, 1) + locality * f(x),   f a smooth random function of unit variance
+        fineness(x)   = N(mean, 1) + locality * f(x),   f a smooth random function, less its mean
         ln weight     = the model's + detail * fineness(x) + N(0, attention^2)
         strength      = the image's + contours * fineness(x)
 
@@ -31,25 +31,29 @@ class Observers:
 
     detail: float = 1.0  #: the standard deviation of the logarithm of `detail`
     contours: float = 1.0  #: that of the strength at which a border is cut
-    attention: float = 0.9  #: that of the logarithm of each feature's weight
+    attention: float = 1.0  #: that of the logarithm of each feature's weight
     #: People cut more finely than the one segmentation that agrees best with them all.
-    mean: float = 0.4
+    mean: float = 0.25
     locality: float = 0.7  #: how much fineness varies within an image, against between observers
 
     def __post_init__(self) -> None:
         make_plain(self)
         for name in (each.name for each in fields(self)):
-            if not isinstance(x := getattr(self, name), int | float) or not 0 <= x <= 5:
-                raise ValueError(f"the observers' {name} must lie in [0, 5], not {x!r}")
+            least = -5 if name == "mean" else 0
+            if not isinstance(x := getattr(self, name), int | float) or not least <= x <= 5:
+                raise ValueError(f"the observers' {name} must lie in [{least}, 5], not {x!r}")
 
     def sample(
         self, count: int, places: np.ndarray, features: int, rng: np.random.Generator
     ) -> Views:
-        """`count` observers, at (M, 2) places. They span the range of fineness evenly."""
-        overall = ndtri((rng.permutation(count) + rng.uniform(0.001, 0.999, count)) / count)
-        waves = places @ rng.normal(0, 4, (count, 2, 4)) + rng.uniform(0, 2 * np.pi, (count, 1, 4))
-        fineness = self.mean + overall[:, None] + self.locality * np.cos(waves).sum(-1) / np.sqrt(2)
-        attention = rng.normal(0, self.attention, (count, 1, features))
+        """`count` observers, at (M, 2) places. They span the range of each quantity evenly."""
+        strata = rng.permuted(np.tile(np.arange(count), (1 + features, 1)), axis=1)
+        overall, *own = ndtri((strata + rng.uniform(0.001, 0.999, strata.shape)) / count)
+        phases = places @ rng.normal(0, 4, (count, 2, 4)) + rng.uniform(0, 2 * np.pi, (count, 1, 4))
+        waves = np.cos(phases).sum(-1) / np.sqrt(2)
+        local = self.locality * (waves - waves.mean(1, keepdims=True))
+        fineness = self.mean + overall[:, None] + local
+        attention = self.attention * np.transpose(own)[:, None]
         return Views(
             np.exp(self.detail * fineness[..., None] + attention), self.contours * fineness
         )

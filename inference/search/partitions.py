@@ -7,7 +7,8 @@ from dpyseg.models.observers import Observers
 from dpyseg.models.tracing.structure import ImageStructure
 from dpyseg.preprocessing.graph import Graph
 
-PROPOSALS = 8  # observers whose cuts are tried
+#: How many random observers' cuts are tried, and who they are. Fine ones propose the splits.
+PROPOSALS, PROPOSERS = 8, Observers(detail=1.0, contours=1.0, attention=0.9, mean=0.4, locality=0.7)
 
 
 class Partitions:
@@ -38,7 +39,7 @@ class Partitions:
         Merging cannot undo an early mistake. So the regions of the best partition are split along
         the borders of each observer's, and the pieces are merged again.
         """
-        others = self.drawn(Observers(), PROPOSALS, rng)
+        others = self.drawn(PROPOSERS, PROPOSALS, rng)
         merged = self.cells.partitioned(np.vstack([np.arange(len(self.cells)), others])).merged()
         scores = merged.scores()
         leader = merged.labels[scores.argmax()]
