@@ -1,5 +1,6 @@
 """The collapsed ELBO, the moves of the search, and the draws that refit it."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from dpyseg.inference.observer_draws import ObserverDraws
 from dpyseg.inference.search import race
 from dpyseg.inference.search.collapsed import Collapsed
 from dpyseg.inference.search.partitions import Partitions
-from dpyseg.inference.search.starts import Labelling, reordered
+from dpyseg.inference.search.starts import Labelling, find_starts, reordered
 from dpyseg.models import (
     DPY,
     HPY,
@@ -31,6 +32,8 @@ from dpyseg.models import (
 )
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Watershed
+from dpyseg.preprocessing.data import Data, Scene
+from dpyseg.preprocessing.graph import Graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
 
@@ -224,3 +227,16 @@ def test_a_collection_with_borders_labels_a_new_image(kind, album, tmp_path):
     assert "borders" in collection.fit(pictures[0]).terms
     labels = np.concatenate([collection.label(picture).ravel() for picture in pictures])
     assert adjusted_rand(labels, np.concatenate([truth.ravel() for truth in truths])) > 0.9
+
+
+def test_thousands_of_islands_are_not_all_compared_with_one_another():
+    ids = np.arange(80 * 120).reshape(80, 120)
+    islands = (np.indices(ids.shape)[0] % 2 == 0) & (np.indices(ids.shape)[1] % 3 < 2)
+    graph = Graph.from_superpixels(np.where(islands, ids, -1), np.full(ids.shape, 0.9))
+    data = Data([Scene(graph, {"words": np.ones((len(graph), 2))})])
+    tracemalloc.start()
+    try:
+        find_starts(structure_of(DPY(), data), data, "auto", np.random.default_rng(0))
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(graph) ** 2 / 4
+    finally:
+        tracemalloc.stop()

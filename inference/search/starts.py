@@ -11,6 +11,7 @@ from dpyseg.inference.search.collapsed import LAYER_COST
 from dpyseg.inference.search.grouping import Evidence
 from dpyseg.inference.search.known_labels import respecting
 from dpyseg.inference.search.partitions import Partitions
+from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.models.tracing.structure import ImageStructure, Structure
 from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.graph import Graph
@@ -54,9 +55,12 @@ class Labelling:
 def contour_starts(graph: Graph, most: int, thresholds: tuple[float, ...]) -> list[np.ndarray]:
     """Regions left by merging across contours weaker than each threshold, the largest first."""
     cuts = merge_by_contour(graph, thresholds)
-    starts = [connected_segments(graph, labels, SMALLEST_REGION, most) for labels in cuts]
-    # A mask may leave more islands than there are regions.
-    return [np.where(labels < most, labels, 0) for labels in starts]
+    return [_at_most(graph, labels, SMALLEST_REGION, most) for labels in cuts]
+
+
+def _at_most(graph: Graph, labels: np.ndarray, smallest: float, most: int) -> np.ndarray:
+    segments = connected_segments(graph, labels, smallest, most)
+    return np.where(segments < most, segments, 0)  # a mask may leave more islands than that
 
 
 def find_starts(
@@ -102,7 +106,9 @@ def _candidates(
     found = []
     if strategy == "auto" and image.cuts:
         partitions = Partitions(image, graph).best(PARTITIONS, rng)
-        # Neighbours are merged by now. Regions that lie apart may still share a label.
+        # Neighbours are merged by now. Regions that lie apart may still share a label, and that
+        # compares every pair of them, so their number is bounded first.
+        partitions = [_at_most(graph, z, 0, MAX_TRUNCATION) for z in partitions]
         cost = LAYER_COST if image.basis else None
         found = [by_area(evidence.merged(z, cost, image.size), graph.areas) for z in partitions]
         if image.borders:  # any start below is far behind these, since it ignores the borders
