@@ -23,6 +23,7 @@ from dpyseg.preprocessing.superpixels.merging import connected_segments
 SMALLEST_SEGMENT = 0.003  # as a share of the image
 DRAWS = 128  # behind each calibrated summary
 PAIRS_AT_ONCE = 2**14  # in `same_segment`, each of which is compared in every draw
+RIVALS, RIVAL_GAP = 12, 0.3  # further starts, and the nats per superpixel by which one may trail
 DISTINCT = 0.1  # bits of variation of information between two alternatives
 
 
@@ -125,14 +126,26 @@ class Segmentation:
 
     @lazy_property
     def alternatives(self) -> list["Segmentation"]:
-        """This segmentation, then the other distinct modes that the starts found, by their ELBO."""
+        """This segmentation, then the other distinct modes that the search finds, by their ELBO."""
         areas, distinct = self.fit.data[0].graph.areas, [self]
-        for restart in sorted(self.fit.restarts[1:], key=lambda each: -each.elbo):
+        for restart in sorted(
+            [*self.fit.restarts[1:], *self._rivals()], key=lambda each: -each.elbo
+        ):
             other = Segmentation(restart, self.rgb)
             pixels = other.assignments.repeat(areas)
             if all(agreement(pixels, s.assignments.repeat(areas)).vi > DISTINCT for s in distinct):
                 distinct.append(other)
         return distinct
+
+    def _rivals(self) -> list[SegmentationFit]:
+        """Under observed borders the starts are few and alike, so further ones are fitted."""
+        own = self.fit
+        if "borders" not in own.terms or len(own.data) > 1:
+            return []
+        options = replace(own.options.for_repeat(), guide=own.guide)
+        starts = self._observers.rivals(RIVALS)
+        fits = [own.solve(own.model, own.data, replace(options, init=z)) for z in starts]
+        return [each for each in fits if each.elbo > own.elbo - RIVAL_GAP * own.data.size]
 
     @lazy_property
     def _superpixels(self) -> np.ndarray:

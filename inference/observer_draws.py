@@ -18,7 +18,7 @@ from dpyseg.inference.run import Run, empty_store
 from dpyseg.inference.search.known_labels import respecting
 from dpyseg.inference.search.partitions import Partitions
 from dpyseg.inference.search.race import started
-from dpyseg.inference.search.starts import with_categories
+from dpyseg.inference.search.starts import partition_starts, with_categories
 from dpyseg.models.isolation import isolated, single_threaded
 from dpyseg.models.observers import Observers
 from dpyseg.models.tracing.reading import structure_of
@@ -55,6 +55,11 @@ class ObserverDraws:
             sizes = [len(part) for part in np.array_split(np.arange(count), min(batches, count))]
             regions = np.vstack([self._drawn(size, rng) for size in sizes])
             return np.stack([self._settled(z, rng) for z in regions]) if self._rough else regions
+
+    def rivals(self, count: int) -> list[np.ndarray]:
+        """(N,) starts that the model itself likes best, of which a fit runs only two."""
+        found = partition_starts(self._image, self._graph, count, np.random.default_rng(0))
+        return [respecting(self._image, self._graph, labels) for labels in found]
 
     def _drawn(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Nobody draws one region over a picture of several, so such an observer is replaced."""

@@ -287,11 +287,14 @@ def test_a_lossless_file_gives_the_same_pixels_whatever_its_name(case, tmp_path)
 
 
 def test_lossy_files_give_much_the_same_segments(labels, tmp_path):
+    # Whether the table is one segment or two is a near tie, which the seed alone can tip.
+    originals = [labels, *(dpyseg.segment(RGB, seed=seed).labels for seed in range(1, 8))]
     scores = []
     for case, write in LOSSY.items():
         write(tmp_path / case)
         assert np.abs(read_image(tmp_path / case) - RGB.astype(int)).mean() < 5, case
-        scores.append(agreement(dpyseg.segment(tmp_path / case).labels, labels).pri)
+        found = dpyseg.segment(tmp_path / case).labels
+        scores += [agreement(found, original).pri for original in originals]
     assert np.mean(scores) >= 0.9
 
 

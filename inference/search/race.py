@@ -88,7 +88,8 @@ class Search:
     def _race(self, runs: list[Run]) -> Run:
         size = max(self.data.size, 1000)  # small problems are cheap to see through
         schedule = DPY_PRUNING_SCHEDULE if isinstance(runs[0].guide, DPYGuide) else PRUNING_SCHEDULE
-        if isinstance(runs[0].guide, DPYGuide) and all(i.borders for i in self.structure.images):
+        level = not any(run.history for run in runs)  # a challenger needs time to catch up
+        if level and schedule is DPY_PRUNING_SCHEDULE and self.structure.images[0].borders:
             schedule = BORDERS_PRUNING_SCHEDULE
         for until, lead in (*schedule, (self.steps, 0.0)):
             for run in runs:

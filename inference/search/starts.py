@@ -97,6 +97,19 @@ def find_labellings(
     return [*(respecting(image, graph, each) for each in found), apart]
 
 
+def partition_starts(
+    image: ImageStructure, graph: Graph, count: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Up to `count` labellings that the collapsed ELBO likes, the best first."""
+    evidence, cost = Evidence.of(image), LAYER_COST if image.basis else None
+    # Neighbours are merged already. Regions that lie apart may still share a label, and that
+    # compares every pair of them, so their number is bounded first.
+    found = [
+        _at_most(graph, z, 0, MAX_TRUNCATION) for z in Partitions(image, graph).best(count, rng)
+    ]
+    return [by_area(evidence.merged(z, cost, image.size), graph.areas) for z in found]
+
+
 def _candidates(
     image: ImageStructure, graph: Graph, strategy: str, rng: np.random.Generator
 ) -> list[np.ndarray]:
@@ -105,12 +118,7 @@ def _candidates(
         return [by_area(evidence.kmeans(image.size, rng), graph.areas)]
     found = []
     if strategy == "auto" and image.cuts:
-        partitions = Partitions(image, graph).best(PARTITIONS, rng)
-        # Neighbours are merged by now. Regions that lie apart may still share a label, and that
-        # compares every pair of them, so their number is bounded first.
-        partitions = [_at_most(graph, z, 0, MAX_TRUNCATION) for z in partitions]
-        cost = LAYER_COST if image.basis else None
-        found = [by_area(evidence.merged(z, cost, image.size), graph.areas) for z in partitions]
+        found = partition_starts(image, graph, PARTITIONS, rng)
         if image.borders:  # any start below is far behind these, since it ignores the borders
             return found[::-1]
     if strategy == "contours" or (strategy == "auto" and spatial and graph.contours.any()):
