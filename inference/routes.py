@@ -14,6 +14,7 @@ from dpyseg.inference.bounds.natural_gradient import NaturalGradient
 from dpyseg.inference.measuring import stock_elbo
 from dpyseg.inference.options import Options
 from dpyseg.inference.run import TRIAL_STEPS, Run, empty_store, remaining_gain
+from dpyseg.inference.search.learned_shares import at_middle_shares
 from dpyseg.inference.search.race import Search, Start, started
 from dpyseg.inference.search.starts import find_starts, given_start
 from dpyseg.models.tracing.structure import Program, Structure
@@ -54,7 +55,7 @@ def optimise(
     init: Any = options.init
     if init is None:
         init = guide.initial or getattr(poutine.unwrap(model), "default_init", "auto")
-    starts = _starts(structure, data, init, options.seed)
+    starts = _starts(at_middle_shares(guide, data, structure), data, init, options.seed)
     if options.optim or options.loss or not has_fast_bound(guide):
         # A caller's optimiser may hold state, so it gets one start: the middle one.
         return single(started(guide, data, starts[len(starts) // 2], {}, empty_store()))

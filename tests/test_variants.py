@@ -197,6 +197,13 @@ def test_learned_discounts_agree_from_any_start(photo_data):
     assert np.ptp([fit.params["region_discount"].item() for fit in fits]) < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:did not converge")
+def test_the_starts_do_not_follow_a_learned_discounts_initial_value(photo_data):
+    models = [DPY(sticks=PitmanYor(Learned(x))) for x in (0.05, 0.95)]
+    first, second = (dpyseg.fit(model, photo_data, steps=3).start_elbos for model in models)
+    assert first == pytest.approx(second, abs=1e-3)
+
+
 def test_images_that_share_a_setting_each_keep_their_best_start():
     model, data = replace(MODEL, sticks=PitmanYor(Learned(0.3))), painted(TRUTH, TRUTH)
     good, poor = TRUTH.ravel(), 0 * TRUTH.ravel()

@@ -28,13 +28,7 @@ def best_shares(
     From near 1 a discount would also reach a local optimum, in which the unused layers take all of
     the last region for free.
     """
-    if not structure.learned_numbers:
-        return {}
-    with pyro.get_param_store().scope() as declared, torch.no_grad():
-        guide.starting_at({}).centred(data, structure)
-    rules = declared["constraints"]
-    names = [n for n in structure.learned_numbers if rules[n] is constraints.unit_interval]
-    shares = {name: torch.full_like(declared["params"][name], 0.5) for name in names}
+    shares = _halves(guide, data, structure)
 
     @torch.no_grad()
     def level(trial: dict[str, Tensor]) -> float:
@@ -44,10 +38,30 @@ def best_shares(
             trials = Trials(own.model, own, data, centred, local=False, stepping=False)
             return trials.evaluate({})[0].elbo.item()
 
-    for name in names:
+    for name in list(shares):
         trials = [shares | {name: torch.full_like(shares[name], x)} for x in CANDIDATES]
         shares = max(trials, key=level)
     return shares
+
+
+@torch.no_grad()
+def at_middle_shares(guide: Guide, data: Data, structure: Structure) -> Structure:
+    """The structure to make starts from. They must not follow an initial value."""
+    if not (shares := _halves(guide, data, structure)):
+        return structure
+    with pyro.get_param_store().scope(store_of(shares)):
+        return guide.starting_at({}).centred(data, structure)
+
+
+def _halves(guide: Guide, data: Data, structure: Structure) -> dict[str, Tensor]:
+    """Each such number, at one half."""
+    if not structure.learned_numbers:
+        return {}
+    with pyro.get_param_store().scope() as declared, torch.no_grad():
+        guide.starting_at({}).centred(data, structure)
+    rules = declared["constraints"]
+    names = [n for n in structure.learned_numbers if rules[n] is constraints.unit_interval]
+    return {name: torch.full_like(declared["params"][name], 0.5) for name in names}
 
 
 def store_of(shares: dict[str, Tensor]) -> Any:
