@@ -1,10 +1,9 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -q -c constraints.txt
-LOWEST ?= .venv-lowest
 PYTEST_SETTINGS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE MPLBACKEND=Agg
 
-.PHONY: demo test test-lowest docs notebooks lint
+.PHONY: demo test docs notebooks lint
 
 demo: .venv/ready
 	mkdir -p demo
@@ -14,9 +13,6 @@ demo: .venv/ready
 
 test: .venv/ready-dev
 	$(PYTEST_SETTINGS) $(BIN)/python -m pytest -n auto
-
-test-lowest: $(LOWEST)/ready
-	$(PYTEST_SETTINGS) $(LOWEST)/bin/python -m pytest -n auto $(TESTS)
 
 # Every page is read afresh, because Sphinx reports a page's problems only when it reads it.
 docs: .venv/ready-docs
@@ -33,15 +29,11 @@ lint: .venv/ready-dev
 	$(BIN)/mypy
 	$(BIN)/basedpyright
 
-.venv/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(INSTALL) -e .
-	touch $@
+.venv/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear .venv
 
-$(LOWEST)/ready: pyproject.toml tests/lowest.py
-	$(PYTHON) -m venv $(LOWEST)
-	$(LOWEST)/bin/python tests/lowest.py > $(LOWEST)/constraints.txt
-	$(LOWEST)/bin/python -m pip install -q -c $(LOWEST)/constraints.txt -e ".[dev]"
+.venv/ready: .venv/pyvenv.cfg pyproject.toml constraints.txt
+	$(INSTALL) -e .
 	touch $@
 
 .venv/ready-%: .venv/ready

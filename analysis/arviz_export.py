@@ -1,10 +1,6 @@
 """Fits as ArviZ data."""
 
-import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from importlib import import_module
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -32,9 +28,8 @@ Dimensions = dict[str, tuple[str, ...]]
 
 def to_arviz(chains: Sequence[Fit], draws: int, seed: int, dims: Dimensions | None = None) -> Any:
     """See `Fit.to_arviz`. `dims` names the axes of sites that no segmentation model has."""
-    import xarray  # it and ArviZ take over a second, which other calls should not wait for
+    import xarray  # its import is slow, which other calls should not wait for
 
-    arviz = _import_arviz()
     check_count("draws", draws, 10**5)
     structure = fitted_structure(chains[0])
     real = set(chains[0].data[0].values) if structure.images else set()
@@ -61,23 +56,7 @@ def to_arviz(chains: Sequence[Fit], draws: int, seed: int, dims: Dimensions | No
     observed = {site.name: site.value.cpu().numpy() for site in observations(structure)}
     datasets["observed_data"] = xarray.Dataset(*_labelled(observed, dims, ()))
     datasets["posterior"].attrs["elbo"] = [fit.elbo for fit in chains]
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(**datasets)
     return xarray.DataTree.from_dict(datasets)
-
-
-def _import_arviz() -> Any:
-    """ArviZ 0.23 writes to the user's cache folder as it is imported, and fails without one."""
-    with suppress(OSError):
-        return import_module("arviz")
-    own = os.environ.get("XDG_CACHE_HOME")
-    with TemporaryDirectory() as folder:
-        os.environ["XDG_CACHE_HOME"] = folder
-        try:
-            return import_module("arviz")
-        finally:
-            del os.environ["XDG_CACHE_HOME"]
-            os.environ.update({} if own is None else {"XDG_CACHE_HOME": own})
 
 
 def _stacked(items: Sequence[Mapping[str, Any]]) -> Values:

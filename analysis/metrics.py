@@ -41,7 +41,7 @@ class Overlaps(NamedTuple):
     areas: np.ndarray  #: in pixels
 
     @classmethod
-    def of(cls, superpixels: np.ndarray, truth: np.ndarray) -> "Overlaps":
+    def of(cls, superpixels: np.ndarray, truth: np.ndarray) -> Overlaps:
         """From the superpixel and the true segment of each pixel."""
         rows, columns, shared = _overlaps(superpixels, truth)[:3]
         return cls(np.unique(superpixels)[rows], columns, shared)
@@ -101,6 +101,7 @@ def _overlaps(
         raise ValueError(f"the labels have shape {labels.shape} and the truth {truth.shape}")
     ours, theirs = (np.unique(ids.ravel(), return_inverse=True)[1] for ids in (labels, truth))
     width = theirs.max() + 1
+    shared: np.ndarray
     if areas is None:
         cells, shared = np.unique(ours * width + theirs, return_counts=True)
     else:

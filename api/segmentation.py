@@ -125,7 +125,7 @@ class Segmentation:
         return dict(zip(counts.tolist(), (times / times.sum()).tolist(), strict=True))
 
     @lazy_property
-    def alternatives(self) -> list["Segmentation"]:
+    def alternatives(self) -> list[Segmentation]:
         """This segmentation, then the other distinct modes that the search finds, by their ELBO."""
         areas, distinct = self.fit.data[0].graph.areas, [self]
         for restart in sorted(

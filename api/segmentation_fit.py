@@ -99,7 +99,7 @@ class SegmentationFit(Fit):
             return intervals(self.guide, self.data, self.responsibilities, level)
 
     @lazy_property
-    def collection(self) -> "Collection":
+    def collection(self) -> Collection:
         """The categories of a fit of `HPY` or `MultiImageDPY`, to label new images with."""
         structure = check_shareable(self.model, self.data)
         if self.data.vocabulary is None:

@@ -44,7 +44,7 @@ class Options:
         if self.steps is not None:
             check_count("steps", self.steps, 10**9)
 
-    def for_repeat(self) -> "Options":
+    def for_repeat(self) -> Options:
         """A copy to fit with again: no callback, and an optimiser and guide that share no state."""
         guide = self.guide if isinstance(self.guide, BaseGuide) else _copied(self.guide)
         optim, loss = copy.deepcopy((self.optim, self.loss))

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -144,12 +144,9 @@ class Fit(ABC):
         """The posterior, prior, predictions, pointwise log likelihood and data, for ArviZ.
 
         Each of `restarts` is a chain of `draws` draws from its guide, with its labels matched to
-        this fit's. Returns an ``InferenceData`` in ArviZ 0.x, and a ``DataTree`` in 1.x.
+        this fit's. Returns an ``xarray.DataTree``.
         """
 
     @abstractmethod
     def save(self, path: str | os.PathLike) -> None:
         """Write the declaration, the data and the parameters to one file, for `dpyseg.load`."""
-
-
-FitT = TypeVar("FitT", bound=Fit)

@@ -9,7 +9,7 @@ from dpyseg.guides.segmentation import Guide
 from dpyseg.inference.measuring import measure
 from dpyseg.inference.options import Options
 from dpyseg.inference.pairing import pair, reading
-from dpyseg.inference.record import FitT
+from dpyseg.inference.record import Fit
 from dpyseg.inference.routes import optimise
 from dpyseg.inference.run import Run
 from dpyseg.inference.search.starts import Labelling
@@ -20,7 +20,7 @@ from dpyseg.models.tracing.structure import Program, Structure
 from dpyseg.preprocessing.data import Data
 
 
-def solve(record: type[FitT], model: Program, data: Any, options: Options) -> FitT:
+def solve[FitT: Fit](record: type[FitT], model: Program, data: Any, options: Options) -> FitT:
     """Pair the model with a guide, optimise, and record the result in the given class."""
     paired, guide = pair(model, options.guide, data)
     structure = reading(paired, guide, data)
@@ -29,7 +29,7 @@ def solve(record: type[FitT], model: Program, data: Any, options: Options) -> Fi
     return recorded(record, *optimise(paired, guide, data, structure, options), options)
 
 
-def recorded(record: type[FitT], winner: Run, runs: list[Run], options: Options) -> FitT:
+def recorded[FitT: Fit](record: type[FitT], winner: Run, runs: list[Run], options: Options) -> FitT:
     """Measure the winner of some runs, and note whether it used up its regions or categories."""
     fit = record._of_runs(winner, runs, options, **measure(winner))
     with winner.scope():
@@ -62,7 +62,7 @@ def _separable(model: Program, guide: Program, structure: Structure, options: Op
     )
 
 
-def _joined(parts: list[FitT], guide: Guide, data: Data) -> FitT:
+def _joined[FitT: Fit](parts: list[FitT], guide: Guide, data: Data) -> FitT:
     """The fits of single images, as one fit of them all."""
     named = [(prefix, part) for (prefix, _), part in zip(prefixed(data), parts, strict=True)]
     params = {prefix + name: value for prefix, part in named for name, value in part.params.items()}

@@ -265,7 +265,7 @@ def _checked_weights(given: Any) -> tuple[tuple[str, float], ...]:
     """In one order, so that equal declarations compare equal."""
     try:
         weights = dict(given)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         weights = None
     if weights is None or not all(isinstance(name, str) for name in weights):
         raise TypeError(f'feature_weights must be such as {{"colour": 2.0}}, not {given!r}')

@@ -21,7 +21,7 @@ class Basis:
     @classmethod
     def from_loadings(
         cls, loadings: Tensor, least_noise: float, uses_contours: bool, uses_values: bool = False
-    ) -> "Basis":
+    ) -> Basis:
         """Fill each row's variance up to 1 with noise, shrinking rows that leave too little."""
         explained = loadings.square().sum(-1)
         noise = (1 - explained).clamp(min=least_noise)
@@ -63,7 +63,7 @@ class Basis:
         scaled = self.design[:, 1:].double()
         return torch.linalg.cholesky(scaled.T @ scaled + torch.eye(self.rank, device=scaled.device))
 
-    def to(self, device: torch.device) -> "Basis":
+    def to(self, device: torch.device) -> Basis:
         if self.noise.device == device:
             return self
         return replace(self, loadings=self.loadings.to(device), noise=self.noise.to(device))

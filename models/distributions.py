@@ -5,7 +5,7 @@ Those of labels keep the very tensors that they were given. That is how
 """
 
 import copy
-from typing import Any, Self
+from typing import Any
 
 import torch
 from pyro.distributions import (
@@ -55,7 +55,7 @@ class LazyDistribution(TorchDistribution):
 
     arg_constraints: dict[str, constraints.Constraint] = {}
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         expanded = copy.copy(self)
         expanded._batch_shape = Size(batch_shape)
         return expanded

@@ -70,7 +70,7 @@ class LayeredModel(Model):
         try:
             with exclusive(), seeded(0), _InitialValues():
                 self.kernel.basis(Graph.grid(6, 6))
-        except (NotPositiveDefinite, NotImplementedError):
+        except NotPositiveDefinite, NotImplementedError:
             raise
         except Exception:  # a kernel made for one image is checked when it meets that image
             pass

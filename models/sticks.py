@@ -28,7 +28,7 @@ class PitmanYor:
         make_plain(self)
         if not is_fixed(self.discount):
             check_setting("discount", self.discount, constraints.unit_interval)
-        elif not (isinstance(self.discount, Real) and 0 <= self.discount < 1):
+        elif not (isinstance(self.discount, Real) and 0 <= float(self.discount) < 1):
             raise ValueError(f"discount must lie in [0, 1), not {self.discount!r}")
         if isinstance(self.discount, Real) and isinstance(self.concentration, Real):
             check_positive("concentration + discount", self.concentration + self.discount)

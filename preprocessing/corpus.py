@@ -49,7 +49,7 @@ class Corpus:
         documents: int = 10_000,
         seed: int = 0,
         on_error: Callable[[ImageError], None] | None = None,
-    ) -> "Corpus":
+    ) -> Corpus:
         """About so many documents from random places, as many from each image. None is blank."""
         sources = [images] if isinstance(images, ImageSource) else list(images)
         if not sources:
@@ -90,24 +90,24 @@ class Corpus:
         """As `Data.named_measurements`. A corpus has one histogram, called "tokens"."""
         return [("tokens", "'tokens'", self.counts)]
 
-    def select(self, index: Tensor | slice) -> "Corpus":
+    def select(self, index: Tensor | slice) -> Corpus:
         """Some documents, as a corpus of their own."""
         return Corpus(self.counts[index], self.sift)
 
-    def batch(self, index: Tensor | slice) -> "Corpus":
+    def batch(self, index: Tensor | slice) -> Corpus:
         """Some documents, as a minibatch that stands for all."""
         return Corpus(self.counts[index], self.sift, self.size)
 
-    def batches(self, size: int) -> Iterator["Corpus"]:
+    def batches(self, size: int) -> Iterator[Corpus]:
         return (self.batch(slice(first, first + size)) for first in range(0, len(self), size))
 
     @public
-    def split(self, share: float, seed: int = 0) -> tuple["Corpus", "Corpus"]:
+    def split(self, share: float, seed: int = 0) -> tuple[Corpus, Corpus]:
         """The tokens that remain, and a random share that is held out, of every document."""
         counts = self.counts.cpu().numpy().astype(np.int64)
         hidden = torch.from_numpy(np.random.default_rng(seed).binomial(counts, share))
         hidden = hidden.to(self.counts)
         return replace(self, counts=self.counts - hidden), replace(self, counts=hidden)
 
-    def to(self, device: str | torch.device) -> "Corpus":
+    def to(self, device: str | torch.device) -> Corpus:
         return replace(self, counts=self.counts.to(device))

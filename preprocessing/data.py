@@ -213,12 +213,12 @@ class Data:
         each = [(n, name, x) for n, s in enumerate(self) for name, x in s.measurements.items()]
         return [(name, f"{name!r} in image {n}", x) for n, name, x in each]
 
-    def with_counts(self, counts: Sequence[Mapping[str, Tensor]]) -> "Data":
+    def with_counts(self, counts: Sequence[Mapping[str, Tensor]]) -> Data:
         """The same images with other counts."""
         scenes = [replace(scene, counts=new) for scene, new in zip(self, counts, strict=True)]
         return replace(self, scenes=scenes)
 
-    def with_measurements(self, tables: Sequence[Mapping[str, Tensor]]) -> "Data":
+    def with_measurements(self, tables: Sequence[Mapping[str, Tensor]]) -> Data:
         """The same images with other counts and values, under names that they already have."""
         scenes = []
         for scene, own in zip(self, tables, strict=True):
@@ -227,7 +227,7 @@ class Data:
             scenes.append(replace(scene, counts=counts, values=values))
         return replace(self, scenes=scenes)
 
-    def to(self, device: str | torch.device) -> "Data":
+    def to(self, device: str | torch.device) -> Data:
         """The same data with its tables on `device`. Models compute wherever those are."""
         moved = [{name: x.to(device) for name, x in s.measurements.items()} for s in self]
         return self.with_measurements(moved)

@@ -11,15 +11,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, wraps
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 import filelock  # noqa: F401 - see the hook on fork
 import torch
 
 from dpyseg.preprocessing.checks import plain
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _LOCK = threading.RLock()
 
@@ -55,7 +52,7 @@ def exclusive(keep_no_grad: bool = False) -> Iterator[None]:
         yield
 
 
-def public(function: Callable[P, T]) -> Callable[P, T]:
+def public[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Marks a call that users make: it is `exclusive`, and gets NumPy's numbers as Python's."""
 
     @wraps(function)
@@ -66,11 +63,8 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
     return guarded
 
 
-class lazy_property(cached_property[T]):
-    """A `cached_property` that is worked out `exclusive`ly.
-
-    On Python 3.11 the plain one has a lock of its own, which must not be taken first.
-    """
+class lazy_property[T](cached_property[T]):
+    """A `cached_property` that is worked out `exclusive`ly."""
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...

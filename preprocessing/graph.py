@@ -32,9 +32,7 @@ class Graph:
         return f"Graph({len(self)} superpixels, {len(self.edges)} edges)"
 
     @classmethod
-    def from_superpixels(
-        cls, superpixels: np.ndarray, contours: np.ndarray | None = None
-    ) -> "Graph":
+    def from_superpixels(cls, superpixels: np.ndarray, contours: np.ndarray | None = None) -> Graph:
         """Build the graph of an integer label image. Superpixels are numbered in order of id.
 
         Pixels with a negative id belong to none.
@@ -63,7 +61,7 @@ class Graph:
         return cls(index.astype(np.int32), areas, centres, *_borders(index, contours, len(areas)))
 
     @classmethod
-    def grid(cls, rows: int, columns: int, cell: int = 1) -> "Graph":
+    def grid(cls, rows: int, columns: int, cell: int = 1) -> Graph:
         """Square superpixels of side `cell`, with no contours."""
         cells = np.arange(rows * columns).reshape(rows, columns)
         return cls.from_superpixels(cells.repeat(cell, 0).repeat(cell, 1))
@@ -80,7 +78,7 @@ class Graph:
             self.index
         ]
 
-    def within(self, inside: np.ndarray) -> "Graph":
+    def within(self, inside: np.ndarray) -> Graph:
         """The graph of the connected pieces that an (h, w) mask leaves of the superpixels."""
         from skimage.measure import label
 
@@ -92,14 +90,13 @@ class Graph:
             return graph
         return replace(graph, contours=self.adjacency(self.contours)[tuple(parents[graph.edges].T)])
 
-    def coarsened(self, labels: np.ndarray) -> "Graph":
+    def coarsened(self, labels: np.ndarray) -> Graph:
         """The graph of groups of superpixels, given (N,) labels from 0 with none missing."""
         areas = np.bincount(labels, self.areas)
         centres = np.stack([np.bincount(labels, self.areas * axis) for axis in self.centres.T], 1)
         ends = np.sort(labels[self.edges], axis=1)
         apart = ends[:, 0] != ends[:, 1]
         edges, edge = np.unique(ends[apart], axis=0, return_inverse=True)
-        edge = edge.ravel()  # it has a second axis in NumPy 2.0.0
         lengths, totals = (np.bincount(edge, (self.lengths * x)[apart]) for x in (1, self.contours))
         return Graph(
             self.spread(labels), areas, centres / areas[:, None], edges, lengths, totals / lengths

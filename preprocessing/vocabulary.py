@@ -72,7 +72,7 @@ class Vocabulary:
         features: Sequence[Feature],
         samples: Sequence[Descriptors],
         rng: np.random.Generator,
-    ) -> "Vocabulary":
+    ) -> Vocabulary:
         # Categories hang on their words far more than one image's segments do.
         steps = 10 if len(samples) == 1 else 25
         centres = {}

@@ -1,5 +1,3 @@
-"""These pass with ArviZ 0.23 and with 1.x."""
-
 from dataclasses import replace
 
 import arviz as az
@@ -45,7 +43,7 @@ def test_summary_forest_plots_and_loo_work(model, guide, data, variable):
     assert plt.get_fignums()
     plt.close("all")
     loo = az.loo(exported)
-    per_superpixel = (loo.elpd_loo if hasattr(loo, "elpd_loo") else loo.elpd) / sum(map(len, data))
+    per_superpixel = loo.elpd / sum(map(len, data))
     entropy = multinomial(10, [0.775, 0.075, 0.075, 0.075]).entropy()
     assert -entropy - 1.5 < per_superpixel < -entropy + 0.3  # up to ln 2 of it is for the label
     name = "colour" if len(data) == 1 else "image0_colour"

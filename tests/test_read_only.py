@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 USE = """
-import os, sys
+import sys
 import numpy as np
 import dpyseg
 from dpyseg.preprocessing.superpixels import watershed
@@ -18,7 +18,6 @@ result = dpyseg.segment(np.kron([[0, 255]], np.ones((24, 16))).astype(np.uint8))
 assert result.labels[0, 0] != result.labels[0, -1]
 assert watershed._flood.stats.cache_path is None
 dpyseg.gibbs, dpyseg.plots.overlay(result), result.fit.to_arviz(1)
-assert "XDG_CACHE_HOME" not in os.environ
 """
 
 

@@ -146,7 +146,7 @@ def train(folder: Path, guided: bool, steps: int | None, bf16: bool, out: Path |
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     examples, steps = load_examples(folder, guided), steps or (4000 if guided else 16000)
-    network = untrained(guided).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = untrained(guided).to(memory_format=torch.channels_last)
     average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(0.995), use_buffers=True)
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, steps, pct_start=0.04)

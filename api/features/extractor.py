@@ -65,7 +65,7 @@ class Extractor:
         return tuple(map(len, self.layers))
 
     @public
-    def to(self, device: str | torch.device) -> "Extractor":
+    def to(self, device: str | torch.device) -> Extractor:
         return replace(self, layers=[layer.to(check_device(device)) for layer in self.layers])
 
     @public
@@ -156,7 +156,7 @@ class Extractor:
         write_archive(path, header, {f"layers/{n}": x for n, x in enumerate(self.layers)})
 
     @classmethod
-    def from_archive(cls, header: dict[str, Any], arrays: Arrays) -> "Extractor":
+    def from_archive(cls, header: dict[str, Any], arrays: Arrays) -> Extractor:
         settings, names = header["settings"], [f"layers/{n}" for n in range(len(arrays))]
         require_types(settings, {"alpha": float, "joint": bool, "step": int})
         check_positive("alpha", settings["alpha"])

@@ -72,7 +72,7 @@ def _is_a(value: Any, kind: Any) -> bool:
         return True
     if origin is tuple and ... not in parts:
         alike = isinstance(value, list | tuple) and len(value) == len(parts)
-        return alike and all(map(_is_a, value, parts))
+        return alike and all(map(_is_a, value, parts, strict=False))
     if origin in (dict, Mapping):
         return isinstance(value, dict) and all(_is_a(item, parts[1]) for item in value.values())
     if origin is not None:

@@ -46,7 +46,7 @@ SUMMARY_SHARE = 0.1  # of the time that may go to rewriting the summary, in a ve
 
 
 @contextmanager
-def open_folder(out: Path, holds: str, tell: Callable[[str], None]) -> Iterator["ResultFolder"]:
+def open_folder(out: Path, holds: str, tell: Callable[[str], None]) -> Iterator[ResultFolder]:
     """Lock a folder of "segments" or "categories", and leave it consistent however the run ends."""
     check_writable(out)
     lock = FileLock(out / LOCK)

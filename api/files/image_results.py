@@ -31,7 +31,7 @@ class ImageResult(NamedTuple):
     seconds: float | None = None
 
     @classmethod
-    def of(cls, name: str, images: Mapping[str, np.ndarray], record: Entry) -> "ImageResult":
+    def of(cls, name: str, images: Mapping[str, np.ndarray], record: Entry) -> ImageResult:
         """Encode images by their kind. Labels take 16 bits, so that -1 becomes 65535."""
         roles, files = {kind: IMAGE_FILES[kind].format(name) for kind in images}, {}
         for kind, pixels in images.items():

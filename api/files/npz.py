@@ -18,7 +18,7 @@ def _most_unpacked(size: int) -> int:
 
 
 def write_npz(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
-    """As `numpy.savez_compressed`, which before NumPy 2.2 cannot be told to refuse pickles."""
+    """As `numpy.savez_compressed` without pickles, and always in a form that `read_npz` takes."""
     for compression in (
         ZIP_DEFLATED,
         ZIP_STORED,

@@ -181,7 +181,7 @@ def exists(name: str) -> bool:
     owner, _, last = name.rpartition(".")
     try:
         pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError):
+    except ImportError, AttributeError, ValueError:
         return bool(owner) and exists(owner) and last in fields(owner)
     return True
 
@@ -189,7 +189,7 @@ def exists(name: str) -> bool:
 def fields(name: str) -> dict[str, Any]:
     try:
         return getattr(pkgutil.resolve_name(name), "__dataclass_fields__", {})
-    except (ImportError, AttributeError, ValueError):
+    except ImportError, AttributeError, ValueError:
         return {}
 
 

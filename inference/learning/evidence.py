@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpyseg.inference.learning.examples import Example, ModelT, rounded
+from dpyseg.inference.learning.examples import Example, rounded
 from dpyseg.inference.search.collapsed import Collapsed
 from dpyseg.inference.search.partitions import Partitions
 from dpyseg.models.base import Model
@@ -45,7 +45,7 @@ class _Pool(NamedTuple):
     losses: Tensor  #: (C,)
 
 
-def learn_evidence(model: ModelT, examples: Sequence[Example], seed: int) -> ModelT:
+def learn_evidence[ModelT: Model](model: ModelT, examples: Sequence[Example], seed: int) -> ModelT:
     """The model with the `feature_weights` and `borders` that suit the examples."""
     rng, first = np.random.default_rng(seed), model
     image = structure_of(model, examples[0].data).images[0]
@@ -152,7 +152,7 @@ def _least_risk(model: Model, pools: _Pool, start: Tensor, limits: Tensor) -> Te
     return point.detach()
 
 
-def _moved(
+def _moved[ModelT: Model](
     model: ModelT, names: Sequence[str], point: Tensor, examples: Sequence[Example]
 ) -> ModelT:
     *moves, log_slope, shift = point.tolist()

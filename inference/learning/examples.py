@@ -1,14 +1,11 @@
 """What hyperparameters are learned from."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from dpyseg.models.base import Model
 from dpyseg.preprocessing.data import Data
-
-ModelT = TypeVar("ModelT", bound=Model)
 
 
 class Example(NamedTuple):

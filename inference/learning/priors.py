@@ -11,7 +11,8 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import betaincinv, gammaln, ndtri, owens_t
 
-from dpyseg.inference.learning.examples import Example, ModelT, rounded
+from dpyseg.inference.learning.examples import Example, rounded
+from dpyseg.models.base import Model
 from dpyseg.models.kernels import GraphKernel, Kernel, is_built_in
 from dpyseg.models.kernels.distance import DistanceKernel
 from dpyseg.models.layers import LayeredModel
@@ -25,7 +26,7 @@ PAIRS = 4000  # of superpixels, in each image
 QUANTILES = 64  # at which each stick's prior is integrated
 
 
-def learn_priors(model: ModelT, examples: Sequence[Example], seed: int) -> ModelT:
+def learn_priors[ModelT: Model](model: ModelT, examples: Sequence[Example], seed: int) -> ModelT:
     """The model with the `sticks` and `kernel` that suit the examples.
 
     Only plain numbers in dpyseg's own classes change. What is `Learned`, has a hyperprior, or

@@ -62,14 +62,14 @@ class TrainingState:
     @classmethod
     def begin(
         cls, prior: SharedFactors, regions: dict[int, Tensor], truncation: int, schedule: Schedule
-    ) -> "TrainingState":
+    ) -> TrainingState:
         rng = np.random.default_rng(schedule.seed)
         mixture = _mixture(prior, regions, truncation, schedule)
         return cls(prior, mixture.search(mixture.initial(rng), rng).shared, regions)
 
     def advanced(
         self, batch: Sequence[ImageStatistics], truncation: int, schedule: Schedule
-    ) -> "TrainingState":
+    ) -> TrainingState:
         """Take the global step from a minibatch's statistics and, now and then, try the moves."""
         number, scale = len(self.history), schedule.images / len(batch)
         table = torch.cat([image.regions for image in batch])

@@ -190,7 +190,7 @@ class GibbsSampler:
         context, symbol = by_context[contexts[token]], by_symbol[self.symbols(layer)[token]]
         for row in (context, symbol):
             row[self.topics[layer][token]] -= 1
-        weights = np.array(list(map(_weight, context, symbol, by_symbol.sum(0))))
+        weights = np.array(list(map(_weight, context, symbol, by_symbol.sum(0), strict=False)))
         return weights / weights.sum()
 
     def sweep(self) -> float:

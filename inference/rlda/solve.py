@@ -16,7 +16,7 @@ from dpyseg.inference.bounds.natural_gradient import NaturalGradient
 from dpyseg.inference.bounds.terms import dirichlet_kl
 from dpyseg.inference.options import Options
 from dpyseg.inference.pairing import pair
-from dpyseg.inference.record import FitT
+from dpyseg.inference.record import Fit
 from dpyseg.inference.rlda.elbo import TopicELBO, topic_fallback_reasons, topics_kl
 from dpyseg.inference.rlda.svi import (
     SHARP_TOPICS,
@@ -33,7 +33,9 @@ STEPS = 300
 REPEATS = 4
 
 
-def solve_topics(record: type[FitT], model: Program, corpus: Corpus, options: Options) -> FitT:
+def solve_topics[FitT: Fit](
+    record: type[FitT], model: Program, corpus: Corpus, options: Options
+) -> FitT:
     model, guide = pair(model, options.guide or RLDAGuide, corpus.batch(slice(2)))
     run = optimise_topics(model, guide, corpus, options, SHARP_TOPICS)
     elbos, terms = _measure(run)

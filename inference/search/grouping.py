@@ -24,7 +24,7 @@ class Evidence:
     cuts: tuple[Cuts, ...] = ()  #: what it costs to part pairs of items
 
     @classmethod
-    def of(cls, image: ImageStructure) -> "Evidence":
+    def of(cls, image: ImageStructure) -> Evidence:
         """A Gaussian stands in for each likelihood that is not conjugate."""
         parts = [(own.likelihood, own.evidence, own.prior.mean(0)) for own in image.observations]
         others = [(s.value, getattr(s.prior, "weight", 1.0)) for s in image.other_observations]
@@ -36,10 +36,10 @@ class Evidence:
         blocks = Blocks(likelihoods, tuple(map(len, priors)))
         return cls(statistics, prior, blocks, tuple(image.cuts))
 
-    def like(self, statistics: Tensor) -> "Evidence":
+    def like(self, statistics: Tensor) -> Evidence:
         return replace(self, statistics=statistics)
 
-    def pooled(self, labels: np.ndarray) -> "Evidence":
+    def pooled(self, labels: np.ndarray) -> Evidence:
         """The evidence of each group."""
         sums = self.statistics.new_zeros(labels.max() + 1, len(self.prior))
         sums.index_add_(0, torch.from_numpy(labels).long(), self.statistics)

@@ -33,16 +33,16 @@ class Labelling:
     categories: list[np.ndarray] | None = None
 
     @classmethod
-    def likeliest(cls, responsibilities: list[Any], category_probs: list[Any]) -> "Labelling":
+    def likeliest(cls, responsibilities: list[Any], category_probs: list[Any]) -> Labelling:
         """From each image's (N, T) probabilities of regions and any (T, K) ones of categories."""
         labels = [probs.argmax(1) for probs in responsibilities]
         return cls(labels, [probs.argmax(1) for probs in category_probs] or None)
 
-    def same_as(self, other: "Labelling") -> bool:
+    def same_as(self, other: Labelling) -> bool:
         mine, theirs = (start.labels + (start.categories or []) for start in (self, other))
-        return all(map(np.array_equal, mine, theirs))
+        return all(map(np.array_equal, mine, theirs, strict=False))
 
-    def simpler_than(self, other: "Labelling") -> bool:
+    def simpler_than(self, other: Labelling) -> bool:
         """Whether this needs fewer regions or categories. An empty one before the last counts."""
         return self._size() < other._size()
 

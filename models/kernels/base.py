@@ -123,19 +123,19 @@ class Kernel:
         loadings = self.loadings(graph_of(graph))
         return Basis.from_loadings(loadings, self.least_noise, self.uses_contours, self.uses_values)
 
-    def __add__(self, other: "Kernel") -> "KernelSum":
+    def __add__(self, other: Kernel) -> KernelSum:
         return KernelSum((self, other)) if isinstance(other, Kernel) else NotImplemented
 
-    def __radd__(self, other: int) -> "Kernel":
+    def __radd__(self, other: int) -> Kernel:
         """`sum` starts from 0."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
-    def __mul__(self, other: "Kernel | Setting") -> "KernelProduct | WeightedKernel":
+    def __mul__(self, other: Kernel | Setting) -> KernelProduct | WeightedKernel:
         if isinstance(other, Kernel):
             return KernelProduct((self, other))
         return WeightedKernel(other, self)
 
-    def __rmul__(self, weight: Setting) -> "WeightedKernel":
+    def __rmul__(self, weight: Setting) -> WeightedKernel:
         return WeightedKernel(weight, self)
 
     def _checked_covariance(self, graph: Graph) -> Tensor:

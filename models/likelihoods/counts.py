@@ -66,7 +66,7 @@ class Appearance(_Counts):
     def draw(self, parameters: dict[str, Tensor], like: Tensor, areas: Tensor) -> Tensor:
         return draw_counts(like.sum(-1), parameters["appearance"], like.shape)
 
-    def prior(self, totals: Tensor) -> TorchDistribution:
+    def prior(self, totals: Tensor) -> Dirichlet:
         """The prior of one class's word probabilities, given the data's (V,) weighted counts."""
         return Dirichlet(self._pseudo_counts(totals))
 

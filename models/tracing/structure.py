@@ -48,7 +48,7 @@ class Observation:
     constant: Tensor  #: the weighted part of the log density that no parameter touches, summed
 
     @classmethod
-    def of(cls, site: Site, appearance: Site) -> "Observation":
+    def of(cls, site: Site, appearance: Site) -> Observation:
         likelihood, own = site.prior.likelihood, site.prior.measurement
         constant = own.shown(likelihood.log_base(site.value, own.areas)).sum()
         evidence = own.weight * own.statistics(likelihood, site.value)

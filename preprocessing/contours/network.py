@@ -129,7 +129,7 @@ def trained(kind: type[ContourNetwork | GuidedDecoder]) -> Any:
         network = kind()
     with np.load(kind.weights, allow_pickle=False) as arrays:
         network.load_state_dict({name: torch.from_numpy(arrays[name]) for name in arrays})
-    return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
 
 class Maps(NamedTuple):

@@ -65,7 +65,7 @@ def open_image(path: str | os.PathLike) -> ImageFile.ImageFile:
     start = _start_of(Path(path))
     try:
         return _open(os.fspath(path), start)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         if not metadata.can_strip(start):
             raise
     return _open_without_metadata(Path(path))
@@ -119,7 +119,7 @@ def _open(source: str | io.BytesIO, start: bytes) -> ImageFile.ImageFile:
                 source.seek(0)
             try:
                 return factory(source, "")  # type: ignore[arg-type]
-            except (SyntaxError, LookupError, TypeError, struct.error):
+            except SyntaxError, LookupError, TypeError, struct.error:
                 continue  # that is how a plugin declines a file
             except (RuntimeError, Image.DecompressionBombError) as error:
                 raise OSError(str(error)) from error

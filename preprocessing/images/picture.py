@@ -29,7 +29,7 @@ class Picture:
     _patches: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def read(cls, source: ImageSource) -> "Picture":
+    def read(cls, source: ImageSource) -> Picture:
         """Read an image, and shrink it to about `WORKING_PIXELS` if it is larger."""
         pixels = read_pixels(source)
         window = bounds(pixels.mask)

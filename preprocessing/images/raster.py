@@ -23,7 +23,7 @@ class Raster:
     inverted: bool = False  #: the least value is white
     premultiplied: bool = False  #: the colours have been multiplied by alpha
 
-    def upright(self, orientation: object) -> "Raster":
+    def upright(self, orientation: object) -> Raster:
         """Undo an EXIF orientation. A value that is not one changes nothing."""
 
         def turned(grid: np.ndarray) -> np.ndarray:

@@ -65,7 +65,7 @@ def decode_tiff(path: Path, frame: int | None = None) -> Raster:
 def _with_sub_pages(page: TiffPage) -> list[TiffPage]:
     try:
         return [page, *(each.aspage() for each in page.pages or ())]
-    except (TiffFileError, IndexError, struct.error):  # editors copy the tag without its pages
+    except TiffFileError, IndexError, struct.error:  # editors copy the tag without its pages
         return [page]
 
 

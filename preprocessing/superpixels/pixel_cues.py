@@ -36,7 +36,7 @@ class Cues:
     contours: np.ndarray  #: (h, w) its ridges, with those inside a texture suppressed
 
     @classmethod
-    def of(cls, picture: Picture) -> "Cues":
+    def of(cls, picture: Picture) -> Cues:
         textons, soft_bins = soft_textons(picture)
         energy, angle = oriented_energy(picture.rgb)
         ridges = suppress_non_maxima(energy, angle)

@@ -22,7 +22,7 @@ class Regions(NamedTuple):
     shared: np.ndarray  #: (N,) scratch: the border with the region that is growing, or -1
 
     @classmethod
-    def of(cls, graph: Graph) -> "Regions":
+    def of(cls, graph: Graph) -> Regions:
         owners, unset = graph.edges.astype(np.int64).ravel(), np.full(len(graph), -1)
         lengths, areas = graph.lengths.astype(float), graph.areas.astype(float)
         following, first = _linked(owners, unset.copy())
