@@ -71,7 +71,7 @@ class KnownLabels(LabelTerm):
     def __post_init__(self) -> None:
         super().__post_init__()
         known = np.array(
-            list(self.labels.items()) if isinstance(self.labels, Mapping) else self.labels
+            list(self.labels.items()) if isinstance(self.labels, Mapping) else _on_cpu(self.labels)
         )
         if known.ndim == 1:
             known = np.stack([np.arange(len(known)), known], 1)[known >= 0]
@@ -105,7 +105,7 @@ class Potentials(LabelTerm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        table = np.asarray(self.log_factors, float).clip(min=IMPOSSIBLE)
+        table = np.asarray(_on_cpu(self.log_factors), float).clip(min=IMPOSSIBLE)
         if table.ndim != 2 or not np.isfinite(table).all():
             raise ValueError("Potentials needs an (N, T) table with no NaN or infinite entries")
         object.__setattr__(self, "log_factors", tuple(map(tuple, table.tolist())))
@@ -144,6 +144,11 @@ def observe_terms(
         first, second = torch.from_numpy(scene.graph.edges).to(scene.device).T
         cuts = labels[..., first] != labels[..., second]
         pyro.factor(prefix + "label_cuts", -(sum(costs) * cuts).sum(-1, keepdim=True))
+
+
+def _on_cpu(given: Any) -> Any:
+    """What NumPy can read, which a tensor on a GPU is not."""
+    return given.detach().cpu().numpy() if isinstance(given, Tensor) else given
 
 
 def _checked_costs(term: LabelTerm, scene: Scene) -> Tensor | None:

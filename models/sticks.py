@@ -39,7 +39,9 @@ class PitmanYor:
         """The prior of the first `count` sticks. `name` prefixes any learned or sampled setting."""
         discount = current_value(f"{name}_discount", self.discount, constraints.unit_interval)
         concentration = current_value(f"{name}_concentration", self.concentration)
-        return Beta(1 - discount, concentration + discount * torch.arange(1, count + 1))
+        ranks = torch.arange(1, count + 1)
+        discount = discount.to(ranks.device)  # a hyperprior draws on its own device
+        return Beta(1 - discount, concentration.to(ranks.device) + discount * ranks)
 
     def thresholds(self, count: int, name: str) -> TorchDistribution:
         """The same prior, moved to probit thresholds. An override may return any density on R."""

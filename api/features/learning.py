@@ -82,7 +82,8 @@ def _learn(model: RLDA, corpus: Corpus, method: str, steps: int, seed: int) -> l
     guide, rng = RLDAGuide(model), np.random.default_rng(seed)
     if method == "gibbs":
         init = initial_topics(guide.structure(corpus), corpus, BROAD_TOPICS, rng)
-        return list(gibbs(model, corpus, steps, init=init, seed=seed).params.values())
+        chain = gibbs(model, corpus, steps, init=init, seed=seed)  # which runs on the CPU
+        return [layer.to(corpus.counts.device) for layer in chain.params.values()]
     if method == "feed-forward":
         stages = [replace(model, topics=(count,)) for count in model.topics]
         return feed_forward(stages, corpus, [steps] * len(stages), BROAD_TOPICS, rng)
