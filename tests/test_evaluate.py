@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from scipy.io import savemat
-from test_formats import chunk, png
+from test_formats import ADAM7, chunk, png
 
 from dpyseg.analysis.evaluation import read_segmentations
 from dpyseg.analysis.label_files import read_labellings
@@ -90,11 +90,13 @@ def test_a_1_bit_png_has_the_ids_0_and_1(evaluate, tmp_path):
         assert evaluate(path, "--void", void) == PERFECT | {"scored": 0.5}
 
 
+@pytest.mark.parametrize("interlaced", [0, 1])
 @pytest.mark.parametrize("bits", [1, 2, 4])
-def test_shallow_grey_keeps_its_ids_and_its_transparent_value(bits, tmp_path):
+def test_shallow_grey_keeps_its_ids_and_its_transparent_value(bits, interlaced, tmp_path):
     ids = IDS % 2**bits
-    rows = np.packbits(np.unpackbits(ids[..., None], axis=2)[..., -bits:].reshape(6, -1), axis=1)
-    png(10, 6, bits, 0, rows, 0, chunk(b"tRNS", b"\0\1"))(tmp_path / "shallow.png")
+    rows = [row for a, b, c, d in ADAM7 for row in ids[a::b, c::d]] if interlaced else ids
+    rows = [np.packbits(np.unpackbits(row[:, None], axis=1)[:, -bits:]) for row in rows]
+    png(10, 6, bits, interlaced, rows, 0, chunk(b"tRNS", b"\0\1"))(tmp_path / "shallow.png")
     (labelling,) = read_labellings(tmp_path / "shallow.png")
     assert np.array_equal(labelling.ids, ids)
     assert np.array_equal(labelling.labelled, ids != 1)

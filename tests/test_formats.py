@@ -513,16 +513,19 @@ def holed(pixels, value, dtype):
     return pixels
 
 
-def bmp(alpha, compression=0, alpha_mask=0xFF000000):
-    """With a version 5 header. A compression of 3 puts the colour masks to use."""
-    header = struct.pack("<IiiHHI20x", 124, 200, 134, 1, 32, compression)
+def bmp(alpha, compression=0, alpha_mask=0xFF000000, size=124):
+    """With a version 5 header, or a shorter one. A compression of 3 uses the colour masks."""
+    header = struct.pack("<IiiHHI20x", size, 200, 134, 1, 32, compression)
     header += struct.pack("<4I68x", 0xFF0000, 0xFF00, 0xFF, alpha_mask)
     body = np.dstack([RGB[..., ::-1], alpha])[::-1].tobytes()
-    return raw(b"BM" + struct.pack("<I4xI", 138 + len(body), 138) + header + body)
+    return raw(
+        b"BM" + struct.pack("<I4xI", 14 + size + len(body), 14 + size) + header[:size] + body
+    )
 
 
 HOLED = {
     "bmp alpha": (RGB, bmp(holed(OPAQUE, 0, "u1"))),
+    "bmp alpha from pillow": (RGB, pillow(np.dstack([RGB, holed(OPAQUE, 0, "u1")]), "BMP")),
     "bmp alpha and colour masks": (RGB, bmp(holed(OPAQUE, 0, "u1"), 3)),
     "nodata": (GREY, nodata(holed(GREY, -9999, "f4"), "-9999")),
     "nodata nan": (GREY, nodata(holed(GREY, np.nan, "f4"), "nan")),
@@ -575,9 +578,7 @@ def test_pixels_without_data_are_masked_and_leave_the_rest_as_it_is(case, tmp_pa
     assert (pixels.rgb == np.atleast_3d(expected))[~HOLE].all()
 
 
-@pytest.mark.parametrize(
-    "write", [pillow(np.dstack([RGB, GREY]), "BMP"), bmp(GREY, alpha_mask=0), bmp(0 * GREY)]
-)
+@pytest.mark.parametrize("write", [bmp(GREY, size=40), bmp(GREY, alpha_mask=0), bmp(0 * GREY)])
 def test_the_spare_byte_of_a_bmp_is_not_alpha(write, tmp_path):
     write(tmp_path / "image")
     assert outcome(tmp_path / "image") == outcome(RGB)

@@ -25,7 +25,7 @@ def decode_deep(image: ImageFile.ImageFile, path: Path) -> Raster | None:
 
 def decode_shallow_ids(image: ImageFile.ImageFile, path: Path) -> Raster | None:
     """The values of a grey PNG of under 8 bits, which decoders scale up to a byte, or else None."""
-    layout = str(image.tile[0].args) if image.format == "PNG" else ""
+    layout = _png_layout(image) if image.format == "PNG" else ""
     if layout not in SHALLOW_GREY_STEPS:
         return None
     samples = _png_samples(image, path)
@@ -33,8 +33,13 @@ def decode_shallow_ids(image: ImageFile.ImageFile, path: Path) -> Raster | None:
     return Raster(samples[..., :1] // SHALLOW_GREY_STEPS[layout], known)
 
 
+def _png_layout(image: ImageFile.ImageFile) -> str:
+    arguments = image.tile[0].args
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)  # if it is interlaced
+
+
 def _png(image: ImageFile.ImageFile, path: Path) -> Raster | None:
-    layout = str(image.tile[0].args)
+    layout = _png_layout(image)
     deep_colour = layout.endswith(";16B") and not image.mode.startswith("I")
     # Pillow scales 2- and 4-bit grey up to a byte, but not the value that is transparent.
     if not (deep_colour or (layout in ("L;2", "L;4") and "transparency" in image.info)):
@@ -102,7 +107,7 @@ def _avif(image: ImageFile.ImageFile, path: Path) -> Raster | None:
 def _bmp(image: ImageFile.ImageFile, path: Path) -> Raster | None:
     """Pillow heeds the alpha mask of a version 4 or 5 header only if colour masks are in use too.
 
-    The 40-byte header that Pillow writes has no such mask, and leaves the fourth byte undefined.
+    A 40-byte header has no such mask, and leaves the fourth byte undefined.
     """
     _, _, offset, layout = image.tile[0]
     if not isinstance(layout, tuple) or layout[0] != "BGRX":

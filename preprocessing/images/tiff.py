@@ -162,8 +162,12 @@ def _filling_type(page: TiffPage, samples: np.ndarray) -> np.ndarray:
 
 
 def _ycbcr_as_rgb(page: TiffPage, path: Path) -> np.ndarray:
-    if page.samplesperpixel == 3 and page.compression == COMPRESSION.JPEG and page.axes[-1] == "S":
-        return _samples(page)  # the JPEG decoder converts these
+    if page.samplesperpixel == 3 and page.compression == COMPRESSION.JPEG:
+        samples = _samples(page)
+        if page.axes[-1] == "S":  # the JPEG decoder has converted these, but cannot convert planes
+            return samples
+        size = page.imagewidth, page.imagelength
+        return np.asarray(Image.frombytes("YCbCr", size, samples.tobytes()).convert("RGB"))
     _check_readable(page)
     if page.samplesperpixel != 3 or page.bitspersample != 8:
         raise unsupported("a YCbCr TIFF with alpha or with more than 8 bits")
