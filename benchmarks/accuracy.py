@@ -24,28 +24,36 @@ from dpyseg.preprocessing.superpixels.merging import merge_by_contour
 Labellings = Iterator[tuple[str, np.ndarray]]
 
 # Each of these baselines runs on a grid of settings, and only its best covering is printed.
-NO_MODEL, FELZENSZWALB = "No model: greedy merging", "scikit-image `felzenszwalb`"
+NO_MODEL = "No model: greedy merging", "No model, with `pretrained=True`"
+FELZENSZWALB = "scikit-image `felzenszwalb`"
 EMBEDDING_WEIGHTS = (0.1, 0.2, 0.3, 0.5)
 MERGE_THRESHOLDS = tuple(percent / 100 for percent in range(30, 81, 5))
 SCALES, SIGMAS, MIN_SIZES = (300, 500, 700), (0.6, 0.8, 1.2), (500, 1500, 3000)
 
 
 def mean_embeddings(data: Data) -> np.ndarray:
-    """(N, D): each superpixel's mean embedding, as far as its words tell."""
+    """(N, D): each superpixel's mean embedding, as exactly as the model is given it."""
+    if "mean_embedding" in data[0].values:
+        return data[0].values["mean_embedding"].numpy()
     assert data.vocabulary
     counts = data[0].counts["embedding"].numpy()
     return counts / counts.sum(1, keepdims=True) @ data.vocabulary.centres["embedding"]
 
 
-def no_model_rows(path: Path) -> Labellings:
+def no_model_rows(path: Path, pretrained: bool = False) -> Labellings:
     """The default's superpixels, contours and embedding, merged across the weakest borders."""
-    data = dpyseg.preprocess(path, features=[Embedding()])
+    data = dpyseg.preprocess(path, features=[Embedding()], pretrained=pretrained)
     scene, embedding = data[0], mean_embeddings(data)
     for weight in EMBEDDING_WEIGHTS:
         cuts = merge_by_contour(scene.graph, MERGE_THRESHOLDS, weight * embedding)
         for threshold, regions in zip(MERGE_THRESHOLDS, cuts, strict=True):
-            name = f"{NO_MODEL} (weight {weight}, threshold {threshold})"
+            name = f"{NO_MODEL[pretrained]} (weight {weight}, threshold {threshold})"
             yield name, scene.paint(segments_of(scene, regions))
+
+
+def pretrained_rows(path: Path) -> Labellings:
+    yield "`pretrained=True`", dpyseg.segment(path, pretrained=True).labels
+    yield from no_model_rows(path, pretrained=True)
 
 
 def felzenszwalb_rows(path: Path) -> Labellings:
@@ -68,7 +76,6 @@ def model_rows(path: Path, extractor: dpyseg.Extractor) -> Labellings:
     data, scene = result.fit.data, result.fit.data[0]
     yield "`DPY()`, the default", result.labels
     yield "superpixels: watershed", scene.graph.index
-    yield "`pretrained=True`", dpyseg.segment(path, pretrained=True).labels
     for layer in (0, 1):
         features = [*Watershed.features, dpyseg.Topics(extractor, layer)]
         fit = dpyseg.fit(DPY(), dpyseg.preprocess(path, features=features))
@@ -92,7 +99,7 @@ def model_rows(path: Path, extractor: dpyseg.Extractor) -> Labellings:
 
 def main() -> None:
     parser = bsds_parser(__doc__)
-    groups = ("models", "no-model", "felzenszwalb", "normalized-cuts")
+    groups = ("models", "no-model", "pretrained", "felzenszwalb", "normalized-cuts")
     parser.add_argument(
         "--rows", nargs="+", choices=groups, default=groups, help="the groups of rows to measure"
     )
@@ -103,6 +110,8 @@ def main() -> None:
         methods.append(partial(model_rows, extractor=extractor))
     if "no-model" in options.rows:
         methods.append(no_model_rows)
+    if "pretrained" in options.rows:
+        methods.append(pretrained_rows)
     if "felzenszwalb" in options.rows:
         methods.append(felzenszwalb_rows)
     if "normalized-cuts" in options.rows:
@@ -115,8 +124,8 @@ def main() -> None:
                 ceilings[name].append(np.mean([achievable_accuracy(labels, p) for p in people]))
             else:
                 table.add(name, labels, people)
-    table.keep_best(NO_MODEL)
-    table.keep_best(FELZENSZWALB)
+    for baseline in (*NO_MODEL, FELZENSZWALB):
+        table.keep_best(baseline)
     table.print(sorted(table.names, key=table.covering))
     if ceilings:
         print_table(

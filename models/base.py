@@ -11,7 +11,13 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from dpyseg.models.borders import BorderConditional, Borders, contours_of, strengths_of
+from dpyseg.models.borders import (
+    USUAL_DETAIL,
+    BorderConditional,
+    Borders,
+    contours_of,
+    strengths_of,
+)
 from dpyseg.models.distributions import Choice
 from dpyseg.models.isolation import isolated
 from dpyseg.models.label_terms import LabelTerm, observe_terms
@@ -41,6 +47,9 @@ RESERVED = {
     "thresholds",
     "weights",
 }
+#: The network's embedding has units: at squared distance d, pixels share a segment with chance
+#: exp(-d). So the variance expected within a region does not depend on the image.
+USUAL_GAUSSIANS = {"mean_embedding": Gaussian(concentration=300.0, variance=0.07)}
 
 #: What a model returns: its latent values and its plates of superpixels, by name.
 Values = dict[str, Any]
@@ -75,9 +84,9 @@ class Model(ABC):
     appearance: Appearance = Appearance()
     #: The names of the histograms and values to observe. None observes all that the data has.
     histograms: Sequence[str] | None = None
-    #: How many independent draws an average superpixel is worth. More gives finer segments.
-    #: None takes every pixel as a draw, as the thesis does.
-    detail: float | None = 0.7
+    #: How many independent draws an average superpixel is worth. More gives finer segments, and
+    #: lets fainter contours count as borders. None takes every pixel as a draw, as the thesis does.
+    detail: float | None = USUAL_DETAIL
     #: The most regions that an image can have.
     truncation: int = 32
     #: Other likelihoods, by the name of their counts or values. Values default to `Gaussian`.
@@ -185,6 +194,8 @@ class Model(ABC):
         for name in (*(self.histograms or ()), *dict(self.likelihoods)):
             if name not in available:
                 raise ValueError(f"the data has no histogram {name!r}, only {available}")
+        for name in dict(self.feature_weights).keys() - {*available, *dict(Model.feature_weights)}:
+            raise ValueError(f"feature_weights names {name!r}, and the data has only {available}")
         for name in dict(self.likelihoods).keys() - set(self.histograms or available):
             raise ValueError(
                 f"{name!r} has a likelihood, but histograms={self.histograms} omits it"
@@ -196,11 +207,10 @@ class Model(ABC):
     def likelihood(self, name: str, kind: str) -> Likelihood:
         """The likelihood of the "counts" or "values" with this name."""
         if (own := dict(self.likelihoods).get(name)) is None:
-            return (
-                self.appearance
-                if kind == "counts"
-                else Gaussian(data_share=self.appearance.data_share)
-            )
+            if kind == "counts":
+                return self.appearance
+            usual = USUAL_GAUSSIANS.get(name, Gaussian())
+            return replace(usual, data_share=self.appearance.data_share)
         if own.describes not in (None, kind):
             raise ValueError(f"{own!r} describes {own.describes}, and {name!r} holds {kind}")
         return own
@@ -253,7 +263,8 @@ class Model(ABC):
     def observe_label_terms(self, prefix: str, scene: Scene, labels: Tensor, plate: Any) -> None:
         """Observe the borders too. Call this after the plate of superpixels has been left."""
         if self.borders and scene.graph.contours.any():
-            density = BorderConditional(self.borders, scene.graph, labels, prefix + "labels")
+            borders = self.borders.at(self.detail)
+            density = BorderConditional(borders, scene.graph, labels, prefix + "labels")
             strengths = torch.from_numpy(strengths_of(scene.graph)).float().to(scene.device)
             with pyro.plate(prefix + "all_borders", len(strengths), dim=-1):
                 pyro.sample(prefix + "borders", density, obs=strengths)

@@ -1,8 +1,8 @@
 """The likelihood of the contours on the borders between superpixels."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from dpyseg.preprocessing.checks import check_positive, make_plain
 from dpyseg.preprocessing.graph import Graph
 
 FAINTEST = 1e-3  # contours are measured between this and 1 less this
+USUAL_DETAIL = 0.7
 
 
 @dataclass(frozen=True)
@@ -31,20 +32,33 @@ class Borders:
     A weak contour is thus evidence that two superpixels belong together, and a strong one is
     evidence that they do not. A long border is the mean of many measurements, and so is surer. An
     image that has no contours at all has no such observation.
+
+    Whoever cuts more finely takes fainter contours for borders. So the two means are those at the
+    usual `detail` of 0.7, and both fall by ``per_detail * ln(detail / 0.7)``.
     """
 
     inside: float = -9.84  #: the mean strength within a region
     between: float = 8.21  #: the mean strength between two regions
     spread: float = 1.45  #: the standard deviation on a border of unit length
+    per_detail: float = 0.4  #: how far the means fall when `detail` grows by a factor of e
 
     def __post_init__(self) -> None:
         make_plain(self)
         check_positive("spread", self.spread)
-        for name in ("inside", "between"):
+        for name in ("inside", "between", "per_detail"):
             if not isinstance(x := getattr(self, name), int | float) or not math.isfinite(x):
                 raise ValueError(f"{name} must be a finite number, not {x!r}")
         if self.between < self.inside:
             raise ValueError(f"between must be at least inside ({self.inside}), not {self.between}")
+
+    def fall(self, detail: float | None) -> float:
+        """How far both means lie below `inside` and `between` in a model with this `detail`."""
+        return self.per_detail * math.log(detail / USUAL_DETAIL) if detail else 0.0
+
+    def at(self, detail: float | None) -> Self:
+        """The densities in a model with this `detail`."""
+        fall = self.fall(detail)
+        return replace(self, inside=self.inside - fall, between=self.between - fall, per_detail=0.0)
 
     @property
     def slope(self) -> float:

@@ -12,7 +12,7 @@ from dpyseg.preprocessing.contours.model_files import model_name
 from dpyseg.preprocessing.contours.network import GUIDE_PATCHES
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL
 from dpyseg.preprocessing.exclusion import exclusive
-from dpyseg.preprocessing.features import Embedding, Feature
+from dpyseg.preprocessing.features import Embedding, Feature, Mean
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.superpixels.base import Superpixels
 from dpyseg.preprocessing.superpixels.watershed import Watershed
@@ -50,5 +50,14 @@ def with_pretrained(
     """The methods that make the most of a transformer. Only the default one guides contours."""
     if choice not in (True, DEFAULT_MODEL) or type(superpixels) is not Watershed:
         return superpixels, (*features, *pretrained_features(choice))
-    guided = [replace(f, pretrained=True) if type(f) is Embedding else f for f in features]
+    guided = [_guided(feature) for feature in features]
+    # The guided embedding says far more than its words keep.
+    if Embedding(pretrained=True) in guided and Mean(Embedding(pretrained=True)) not in guided:
+        guided.append(Mean(Embedding(pretrained=True)))
     return replace(superpixels, pretrained=True), (*guided, Pretrained(32, patches=GUIDE_PATCHES))
+
+
+def _guided(feature: Feature) -> Feature:
+    if type(feature) is Mean:
+        return Mean(_guided(feature.feature))
+    return replace(feature, pretrained=True) if type(feature) is Embedding else feature

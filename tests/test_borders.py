@@ -158,8 +158,9 @@ def test_the_default_kernel_does_not_depend_on_the_contours(model, photo_data):
 
 
 def test_a_feature_weight_is_a_factor_on_detail():
-    weighted = replace(MODEL, detail=2.0, feature_weights={"colour": 3.0, "absent": 5.0})
-    plain = replace(MODEL, detail=6.0, feature_weights=())
+    model = replace(MODEL, borders=replace(BORDERS, per_detail=0.0))
+    weighted = replace(model, detail=2.0, feature_weights={"colour": 3.0, "texture": 5.0})
+    plain = replace(model, detail=6.0, feature_weights=())
     assert dpyseg.fit(weighted, DATA).elbo == pytest.approx(dpyseg.fit(plain, DATA).elbo)
 
 
@@ -325,3 +326,19 @@ def test_the_settings_survive_saving(changes, tmp_path):
 def test_bad_settings_are_refused_by_name(make, name):
     with pytest.raises((TypeError, ValueError), match=name):
         make()
+
+
+@pytest.mark.parametrize("detail", [0.2, 0.7, 3.0])
+def test_more_detail_takes_fainter_contours_for_borders(detail):
+    model = replace(MODEL, detail=detail, borders=replace(BORDERS, per_detail=2.0))
+    site = poutine.trace(model).get_trace(DATA).nodes["borders"]
+    fall = 2 * np.log(detail / 0.7)
+    expected = log_borders(
+        Borders(-1 - fall, 1 - fall, 1.5), DATA[0].graph, site["fn"].labels.numpy()
+    )
+    assert site["fn"].log_prob(site["value"]).sum().item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_misspelt_feature_weight_is_refused():
+    with pytest.raises(ValueError, match=r"feature_weights names 'color'.*\['colour'\]"):
+        dpyseg.fit(replace(MODEL, feature_weights={"color": 2.0}), DATA)

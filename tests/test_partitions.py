@@ -154,15 +154,8 @@ def drawn_regions(model, data, count=16):
 
 
 def test_draws_follow_detail(coffee):
-    """`detail` weighs the features against the borders, so both are spelled out."""
-    model = DPY(
-        feature_weights={"colour": 3.0, "embedding": 0.3},
-        borders=Borders(-10.0, 8.0, 2.0),
-        observers=Observers(1.0, 0.5, 0.5, 0.5),
-        truncation=64,
-    )
     coarse, fine = (
-        Segmentation(dpyseg.fit(replace(model, detail=detail), coffee)).sample(32).max((1, 2)) + 1
+        Segmentation(dpyseg.fit(DPY(detail=detail), coffee)).sample(32).max((1, 2)) + 1
         for detail in (0.2, 3.0)
     )
     assert fine.mean() >= 2 * coarse.mean()

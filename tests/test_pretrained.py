@@ -13,7 +13,7 @@ from planted import layered_picture
 import dpyseg
 from dpyseg.analysis.metrics import adjusted_rand
 from dpyseg.api.cli.main import main
-from dpyseg.preprocessing import Picture, Pretrained
+from dpyseg.preprocessing import Embedding, Mean, Picture, Pretrained
 from dpyseg.preprocessing.contours import model_files
 from dpyseg.preprocessing.contours.model_files import weights_digest
 from dpyseg.preprocessing.contours.transformer import PretrainedUnavailable, patch_features
@@ -77,6 +77,8 @@ def test_the_default_model_also_guides_the_contours_in_one_pass(monkeypatch):
     result = dpyseg.segment(pixels, pretrained=True)
     assert len(calls) == 1 and result.fit.data.vocabulary.superpixels.pretrained
     assert adjusted_rand(result.labels, truth) > 0.95
+    asked = dpyseg.preprocess(pixels, features=[Embedding(), Mean(Embedding())], pretrained=True)
+    assert asked[0].values["mean_embedding"].equal(result.fit.data[0].values["mean_embedding"])
     both = Picture.read(pixels)
     assert np.abs(both.maps(pretrained=True).contours - both.contours).max() > 0.1
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from planted import landscape
 from test_damage import packed, parts
 
@@ -56,7 +57,22 @@ def test_an_averaged_feature_gives_each_superpixels_mean():
     assert again.values["mean_colour"].equal(scene.values["mean_colour"])
 
 
+@pytest.mark.parametrize("covariance", ["diagonal", "full"])
+def test_a_gaussian_with_a_variance_ignores_the_scale_of_the_data(covariance):
+    x = torch.from_numpy(np.random.default_rng(0).normal(size=(50, 3)))
+    x = (x - x.mean(0)) / x.std(0, correction=0)
+
+    def natural(likelihood, values):
+        totals = likelihood.statistics(values, torch.ones(50)).sum(0)
+        return likelihood.natural_of(likelihood.prior(totals))
+
+    known = natural(Gaussian(covariance, spread=0.25, variance=1.0), x * torch.tensor([0.1, 1, 30]))
+    torch.testing.assert_close(known, natural(Gaussian(covariance, spread=0.25), 2 * x))
+
+
 def test_bad_parts_are_refused_by_name():
+    with pytest.raises(ValueError, match="variance"):
+        Gaussian(variance=0)
     with pytest.raises(TypeError, match="Mean takes a feature"):
         Mean(Colour)
     with pytest.raises(ValueError, match="visible needs an entry for each of 4"):

@@ -21,7 +21,7 @@ from dpyseg.inference.learning.examples import Example, rounded
 from dpyseg.inference.search.collapsed import Collapsed
 from dpyseg.inference.search.partitions import Partitions
 from dpyseg.models.base import Model
-from dpyseg.models.borders import Borders, strengths_of
+from dpyseg.models.borders import strengths_of
 from dpyseg.models.observers import Observers
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing.data import Data
@@ -133,7 +133,7 @@ def _scores(model: Model, pool: _Pool, point: Tensor) -> Tensor:
     if model.borders is None:
         return scores
     lengths, strengths = pool.cuts.unbind(-1)
-    odds = strengths - (model.borders.neutral + shift) * lengths
+    odds = strengths - (model.borders.at(model.detail).neutral + shift) * lengths
     return scores + model.borders.slope * log_slope.exp() * odds
 
 
@@ -166,14 +166,22 @@ def _moved[ModelT: Model](
         and borders.slope
         and any(example.data[0].graph.contours.any() for example in examples)
     ):
-        borders = _densities(borders.slope * np.exp(log_slope), borders.neutral + shift, examples)
+        slope, fall = borders.slope * np.exp(log_slope), borders.fall(model.detail)
+        neutral = borders.neutral + shift
+        gap = _gap(neutral - fall, examples)
+        inside, between, spread = map(
+            rounded, (neutral - gap, neutral + gap, np.sqrt(2 * gap / slope))
+        )
+        borders = replace(borders, inside=inside, between=between, spread=spread)
     return replace(model, feature_weights=weights, borders=borders)
 
 
-def _densities(slope: float, neutral: float, examples: Sequence[Example]) -> Borders:
-    """The ranking fixes two of the three numbers. `inside` is the mean of the weak borders."""
+def _gap(neutral: float, examples: Sequence[Example]) -> float:
+    """From the neutral strength to `inside`, which is the mean of the weaker borders.
+
+    The ranking fixes only the other two numbers of the densities.
+    """
     graphs = [example.data[0].graph for example in examples]
     strengths = np.concatenate([*map(strengths_of, graphs)])
     lengths = np.concatenate([graph.relative_lengths for graph in graphs]) * (strengths < neutral)
-    gap = max((neutral - strengths) @ lengths / max(lengths.sum(), 1.0), 0.1)
-    return Borders(*map(rounded, (neutral - gap, neutral + gap, np.sqrt(2 * gap / slope))))
+    return max((neutral - strengths) @ lengths / max(lengths.sum(), 1.0), 0.1)

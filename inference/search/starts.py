@@ -12,13 +12,13 @@ from dpyseg.inference.search.grouping import Evidence
 from dpyseg.inference.search.known_labels import respecting
 from dpyseg.inference.search.partitions import Partitions
 from dpyseg.models.base import MAX_TRUNCATION
+from dpyseg.models.borders import USUAL_DETAIL
 from dpyseg.models.tracing.structure import ImageStructure, Structure
 from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.superpixels.merging import by_area, connected_segments, merge_by_contour
 
-CONTOUR_THRESHOLDS = (0.23, 0.29, 0.36)
-USUAL_DETAIL = 0.7  # the detail that those thresholds suit
+CONTOUR_THRESHOLDS = (0.23, 0.29, 0.36)  # at the usual detail
 SMALLEST_REGION = 0.003  # as a share of the image
 MOST_CLUSTERS = 24
 PARTITIONS = 2  # starts, of those that the collapsed ELBO likes best

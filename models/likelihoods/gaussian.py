@@ -109,13 +109,17 @@ class Gaussian(ConjugateLikelihood):
         (mean, precision) ~ NormalWishart        x_i ~ N(mean, precision^-1)
 
     The prior is centred on the data and follows its scale, so the units of each column do not
-    matter. A class's ``appearance`` is its mean above its precision: (2, D), or (1 + D, D).
+    matter unless you give a `variance`. A class's ``appearance`` is its mean above its precision:
+    (2, D), or (1 + D, D).
     """
 
     covariance: str = "diagonal"  #: or "full"
     spread: float = 0.2  #: the variance expected within a class, as a share of the data's
     concentration: float = 3.0  #: how many draws that expectation is worth
     data_share: float = 0.0  #: further draws, as a share of the data's, as in `Appearance`
+    #: The variance expected within a class, in the values' own units. The data's scale is then
+    #: ignored, and `spread` is the ratio of this to the variance of the classes' means.
+    variance: float | None = None
     describes: ClassVar[str | None] = "values"
     factor_type: ClassVar[Any] = NormalWishart
 
@@ -126,6 +130,8 @@ class Gaussian(ConjugateLikelihood):
         check_positive("spread", self.spread)
         check_positive("concentration", self.concentration)
         check_data_share(self.data_share)
+        if self.variance is not None:
+            check_positive("variance", self.variance)
 
     def _unpacked(self, table: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         size = 1 if self.covariance == "diagonal" else math.isqrt(table.shape[-1] - 2)
@@ -170,6 +176,8 @@ class Gaussian(ConjugateLikelihood):
         variance = products.diagonal(dim1=1, dim2=2) / draws[:, None] - mean.square()
         constant = variance <= 1e-12 * mean.square()  # such a column says nothing, at any scale
         variance = torch.where(constant, mean.square() + 1, variance)
+        if self.variance is not None:
+            variance = torch.full_like(variance, self.variance / self.spread)
         shape = (self.concentration + self.data_share * draws) / 2
         rate = (shape[:, None] + (mean.shape[1] - 1) / 2) * self.spread * variance
         parts = mean, torch.full_like(draws, self.spread), shape, rate.sqrt().diag_embed()
