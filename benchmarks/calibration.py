@@ -37,12 +37,17 @@ def reliability(forecast: np.ndarray, people: np.ndarray) -> np.ndarray:
     return np.array([(forecast[mask].mean(), people[mask].mean(), mask.mean()) for mask in masks])
 
 
-def boundary_forecasts(result: dpyseg.Segmentation, people: list[np.ndarray]) -> np.ndarray:
-    """(3, M): near each pixel, the people's boundaries, those of `labels`, and the forecast."""
-    lines = [[borders(person) for person in people], [borders(result.labels)]]
-    near = [maximum_filter(np.array(x, float), 2 * REACH + 1, axes=(1, 2)).mean(0) for x in lines]
-    near.append(maximum_filter(result.boundary_probability, 2 * REACH + 1))
-    return np.reshape(near, (3, -1))[:, ::7]
+def boundary_forecasts(result: dpyseg.Segmentation, people: list[np.ndarray]) -> list[np.ndarray]:
+    """(3, M) twice: the people's boundaries, those of `labels`, and the forecast.
+
+    First on the borders between superpixels, where the map is defined. Then near every pixel.
+    """
+    scene, side = result.fit.data[0], 2 * REACH + 1
+    drawn = np.mean([maximum_filter(borders(person), side) for person in people], 0)
+    own = np.stack([borders(result.labels), result.boundary_probability])
+    on_borders = np.stack([drawn, *own])[:, borders(scene.place(scene.graph.index, -1))]
+    near = np.stack([drawn, *maximum_filter(own, side, axes=(1, 2))])
+    return [on_borders, near.reshape(3, -1)[:, ::7]]
 
 
 def mean_segments(data: Data, detail: float) -> float:
@@ -102,11 +107,12 @@ def main() -> None:
             ax.plot(curve[:, 0], curve[:, 1], "o-", label=name.replace("`", ""))
     header = ["Forecast", "Brier score", "Against the first row", "Calibration error"]
     print_table(header, rows)
-    human, own, probability = np.concatenate(lines, axis=1)
-    baseline = with_two_constants(own, human)
-    forecasts = {"The borders of `labels`, with the best two constants": baseline}
-    forecasts["`boundary_probability`"] = probability
-    print_table(header, [row(name, x, baseline, human) for name, x in forecasts.items()])
+    for where, found in zip(("on borders", "everywhere"), zip(*lines, strict=True), strict=True):
+        human, own, probability = np.concatenate(found, axis=1)
+        baseline = with_two_constants(own, human)
+        forecasts = {"The borders of `labels`, with the best two constants": baseline}
+        forecasts[f"`boundary_probability`, {where}"] = probability
+        print_table(header, [row(name, x, baseline, human) for name, x in forecasts.items()])
     print(f"Segments in a draw at a detail of {DETAILS}: {np.mean(counts, 0).round(1)}")
     print("PRI of all pixels {:.3f}, and of the surest 80% {:.3f}".format(*np.mean(rand, 0)))
     if options.figure:
