@@ -1,9 +1,19 @@
-"""Tables for Jupyter."""
+"""Tables for a terminal and for Jupyter."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from html import escape
 
 from dpyseg.inference.record import Fit
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: Container[int]) -> str:
+    """The columns whose numbers are in `left` are flush left, and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = (
+        "  ".join(f"{cell:{'<' if n in left else '>'}{widths[n]}}" for n, cell in enumerate(line))
+        for line in (header, *rows)
+    )
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def html_table(

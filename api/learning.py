@@ -29,6 +29,13 @@ class LabelledImage:
     data: Data
     people: Sequence[Overlaps]
 
+    @classmethod
+    def of(cls, data: Data, people: Sequence[Labelling]) -> LabelledImage:
+        if not people:
+            return cls(data, [])
+        index = data[0].place(data[0].graph.index, NO_SEGMENT)
+        return cls(data, [Overlaps.of(index[at], ids[at]) for ids, at in people])
+
     def scores(self, regions: np.ndarray) -> list[Scores]:
         """Against each person, of the segments that `segment` would make of (N,) regions."""
         segments = segments_of(self.data[0], regions)
@@ -123,10 +130,7 @@ def labelled_images(
         pixels, people = _read(number, *pair, void)
         with serial_blas():
             data = preprocess(pixels, superpixels=superpixels, pretrained=pretrained, seed=seed)
-        index = data[0].place(data[0].graph.index, NO_SEGMENT)
-        labelled.append(
-            LabelledImage(data, [Overlaps.of(index[at], ids[at]) for ids, at in people])
-        )
+        labelled.append(LabelledImage.of(data, people))
     return labelled
 
 
@@ -141,14 +145,21 @@ def _read(
     number: int, image: ImageSource, truth: Truth, void: Sequence[Label]
 ) -> tuple[Pixels, list[Labelling]]:
     """An image, and the people who labelled any of it."""
-    pixels, people = read_pixels(image), []
+    pixels = read_pixels(image)
     name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {number}"
-    own = f"its truth {truth}" if isinstance(truth, str | os.PathLike) else "its truth"
+    return pixels, read_people(name, pixels.rgb.shape[:2], pixels.mask, truth, void)
+
+
+def read_people(
+    name: str, shape: tuple[int, ...], mask: np.ndarray | None, truth: Truth, void: Sequence[Label]
+) -> list[Labelling]:
+    """The people who labelled any of an image that has this name, shape and mask."""
+    own, people = f"its truth {truth}" if isinstance(truth, str | os.PathLike) else "its truth", []
     for ids, labelled in read_truth(truth, void):
-        if ids.shape != pixels.rgb.shape[:2]:
-            raise ValueError(f"{name} has shape {pixels.rgb.shape[:2]}, and {own} {ids.shape}")
-        labelled = labelled if pixels.mask is None else labelled & pixels.mask
+        if ids.shape != shape:
+            raise ValueError(f"{name} has shape {shape}, and {own} {ids.shape}")
+        labelled = labelled if mask is None else labelled & mask
         people += [Labelling(ids, labelled)] if labelled.any() else []
     if not people:
         raise ValueError(f"{name}: {own} labels none of its pixels")
-    return pixels, people
+    return people

@@ -21,11 +21,10 @@ from dpyseg.api.files.writing import say
 from dpyseg.api.loading import load
 from dpyseg.api.segmentation import segment
 from dpyseg.api.segmentation_fit import Collection, SegmentationFit
+from dpyseg.api.study.variants import BUILT_IN, with_settings
 from dpyseg.api.workers import default_jobs
-from dpyseg.guides import ThesisGuide
-from dpyseg.inference.options import Options
 from dpyseg.inference.record import FitWarning
-from dpyseg.models import DPY, HPY, Model, MultiImageDPY, SquaredExponential
+from dpyseg.models import DPY, Model
 from dpyseg.preprocessing import NormalizedCuts, Watershed, preprocess
 from dpyseg.preprocessing.checks import check_device, check_seed
 from dpyseg.preprocessing.images.reading import Pixels
@@ -130,21 +129,15 @@ def compare_files(
     as_json: bool,
     device: str,
 ) -> int:
-    variants: dict[str, Any] = {
-        "dpy": (DPY(detail=detail), None),
-        "hpy": (HPY(detail=detail), None),
-        "multi-image-dpy": (MultiImageDPY(detail=detail), None),
-        "distance-dpy": (DPY(detail=detail, kernel=SquaredExponential()), None),
-        "thesis-guide": (DPY(detail=detail, kernel=SquaredExponential()), ThesisGuide),
-    }
+    variants = {name: with_settings(BUILT_IN[name], detail=detail) for name in models}
     check_seed(seed)
     paths, method = find_images(inputs), SUPERPIXELS[superpixels]()
     data = preprocess(paths, superpixels=method, pretrained=pretrained, seed=seed)
     data = data.to(check_device(device))
     check_request(data, seeds, held_out)
     fits = {
-        name: SegmentationFit.solve(variants[name][0], data, Options(variants[name][1], seed=seed))
-        for name in tqdm(models, unit="model")
+        name: SegmentationFit.solve(variant.model, data, variant.options(seed))
+        for name, variant in tqdm(variants.items(), unit="model")
     }
     table = compare(fits, seeds=seeds, held_out=held_out)
     print(json.dumps(table.records(), indent=2) if as_json else table)

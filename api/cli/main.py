@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 COMPARED = ("dpy", "hpy", "multi-image-dpy", "distance-dpy", "thesis-guide")
+STUDIED = (*COMPARED, "dirichlet", "matern", "contour", "independent", "poisson", "potts")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command == "evaluate":
             return _evaluate(**options)
-        own = {"features": ".features", "learn": ".learning"}
+        own = {"features": ".features", "learn": ".learning", "study": ".studying"}
         module = import_module(own.get(command, ".commands"), __package__)
         return getattr(module, f"{options.pop('action', command)}_files")(**options)
     except ValueError as error:
@@ -55,8 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     learn = command("learn", "refit the model's settings to labelled images")
     _add_images(learn)
     add = learn.add_argument
-    truths = "label PNGs, .npy arrays or BSDS .mat files, named as the images are"
-    add("--truth", type=Path, required=True, metavar="FOLDER", help=truths)
+    _add_truth(learn, required=True)
     add("--out", type=Path, required=True, metavar="FILE", help="gets the model")
     _add_void(learn)
     _add_model(learn, "the model to start from")
@@ -69,8 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", choices=("dpy", "hpy"), default="dpy", help="default %(default)s")
     add("--breadth", type=float, help="from 0.02 (many categories) to 0.5 (few); default 0.2")
     _add_jobs(discover)
-    cluster = "a Dask scheduler whose workers see the same files"
-    add("--scheduler", dest="client", metavar="ADDRESS", help=cluster)
+    _add_scheduler(discover)
 
     label = command("label", "label new photographs with discovered categories")
     label.add_argument("model", type=Path, help="the model.npz that discover wrote")
@@ -89,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--held-out", metavar="HISTOGRAM", help="rank by predicting this, such as texture")
     add("--json", action="store_true", dest="as_json", help="print JSON in place of a table")
 
+    _add_study(command("study", "compare variants over many photographs and seeds"))
     _add_features(command("features", "describe photographs by layers of topics"))
 
     evaluate = command("evaluate", "score label images against human segmentations")
@@ -97,6 +97,27 @@ def _parser() -> argparse.ArgumentParser:
     add("truth", type=Path, help="a BSDS .mat file or label PNG, or a folder of them")
     _add_void(evaluate)
     return parser
+
+
+def _add_study(parser: argparse.ArgumentParser) -> None:
+    _add_images(parser, out="fits.csv, differences.csv, report.html, summary.json and cache/")
+    add = parser.add_argument
+    known = (
+        f"of {', '.join(STUDIED)}, or files from dpyseg learn or dpyseg.save_model; "
+        "NAME=FILE gives one a name; default %(default)s"
+    )
+    usual = ["dpy", "dirichlet", "matern", "independent"]
+    add("--models", nargs="+", default=usual, metavar="NAME_OR_FILE", help=known)
+    add("--baseline", metavar="NAME", help="set the others against this; default the best")
+    add("--seeds", type=int, default=3, help="fits of each model to each image; default 3")
+    add("--held-out", metavar="HISTOGRAM", help="also score the prediction of this, such as colour")
+    _add_truth(parser, required=False)
+    _add_void(parser)
+    add("--no-borders", action="store_true", help="let no model observe the contours")
+    _add_detail(parser, None)
+    _add_preprocessing(parser)
+    add("--jobs", type=int, help="local processes; default one a core")
+    _add_scheduler(parser)
 
 
 def _add_features(parser: argparse.ArgumentParser) -> None:
@@ -123,6 +144,16 @@ def _add_features(parser: argparse.ArgumentParser) -> None:
 
 def _add_jobs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", type=int, help="local processes; default one a core, up to 8")
+
+
+def _add_scheduler(parser: argparse.ArgumentParser) -> None:
+    cluster = "a Dask scheduler whose workers see the same files"
+    parser.add_argument("--scheduler", dest="client", metavar="ADDRESS", help=cluster)
+
+
+def _add_truth(parser: argparse.ArgumentParser, required: bool) -> None:
+    truths = "label PNGs, .npy arrays or BSDS .mat files, named as the images are"
+    parser.add_argument("--truth", type=Path, required=required, metavar="FOLDER", help=truths)
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from dpyseg.api.discover import tasks
 from dpyseg.api.discover.cache import NamedImage
 from dpyseg.api.discover.result import Discovery
 from dpyseg.api.discover.stages import Stages
-from dpyseg.api.files.finding import FoundImages, check_names, find_images, name_images
+from dpyseg.api.files.finding import named_images
 from dpyseg.api.files.folder import MODEL, REPORT, ResultFolder, open_folder
 from dpyseg.api.files.hashes import cache_key
 from dpyseg.api.segmentation_fit import Collection
@@ -118,7 +118,7 @@ def discover(
     for name, value in {"batch_size": batch_size, "batches": batches, "jobs": jobs}.items():
         check_count(name, value, 10**6)
     path = None if out is None else Path(out).absolute()
-    items = [NamedImage(*named) for named in _named(images, path).items()]
+    items = [NamedImage(*named) for named in named_images(images, path).items()]
     if features is None and pretrained:
         features = ()  # beside pretrained words, the others only blur the categories
     elif features is None:
@@ -179,24 +179,3 @@ def _finish(folder: ResultFolder, result: Discovery, given: list[NamedImage]) ->
     folder.summary |= {"shares": result.shares, "history": result.history}
     folder.flush()
     folder.write(REPORT, result.report())
-
-
-def _named(images: Images, out: Path | None) -> dict[str, ImageSource]:
-    """The images by name. Paths become absolute, because workers have their own directories."""
-    named: dict[str, Any]
-    if isinstance(images, Mapping):
-        named = dict(images)
-        if not isinstance(images, FoundImages):
-            check_names(list(named))
-    else:
-        sources: list[Any] = [images] if isinstance(images, ImageSource) else list(images)
-        if sources and all(isinstance(source, str | os.PathLike) for source in sources):
-            named = name_images(find_images([Path(source) for source in sources], out))
-        else:
-            named = {str(number): source for number, source in enumerate(sources)}
-    if not named:
-        raise ValueError("discover needs at least one image")
-    return {
-        name: Path(s).absolute() if isinstance(s, str | os.PathLike) else s
-        for name, s in named.items()
-    }

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
-from dpyseg.api.files.folder import SUBFOLDERS, SUMMARY
+from dpyseg.analysis.evaluation import SUFFIXES, files_by_name
+from dpyseg.api.files.folder import KINDS, SUBFOLDERS, SUMMARY
 from dpyseg.api.files.image_results import Entry, place_of
 from dpyseg.api.files.writing import record_in, say
 from dpyseg.preprocessing.images.decoding import open_image
+from dpyseg.preprocessing.images.reading import ImageSource
 
 _FORMATS = "avif bmp gif heic heif hif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
 _REFUSED_FORMATS = "jxl pam pfm"  # found too, so that each gets a line that names its kind
@@ -98,6 +101,46 @@ def name_images(
     return FoundImages({names[path]: path for path in found})
 
 
+def named_images(images: Any, out: Path | None) -> dict[str, ImageSource]:
+    """The images by name. Paths become absolute, because workers have their own directories."""
+    named: dict[str, Any]
+    if isinstance(images, Mapping):
+        named = dict(images)
+        if not isinstance(images, FoundImages):
+            check_names(list(named))
+    else:
+        sources: list[Any] = [images] if isinstance(images, ImageSource) else list(images)
+        if sources and all(isinstance(source, str | os.PathLike) for source in sources):
+            named = name_images(find_images([Path(source) for source in sources], out))
+        else:
+            named = {str(number): source for number, source in enumerate(sources)}
+    if not named:
+        raise ValueError("there must be at least one image")
+    return {
+        name: Path(s).absolute() if isinstance(s, str | os.PathLike) else s
+        for name, s in named.items()
+    }
+
+
+def paired_truths(images: Mapping[Path, Path], truth: Path) -> dict[Path, Path]:
+    """Each image's truth: the file at the same path within its folder, or else of the same name."""
+    truths = files_by_name(truth, (*SUFFIXES, ".npy"))
+    files = {path.resolve() for path in truths.values()}  # they may lie among the images
+    images = {path: own for path, own in images.items() if path.resolve() not in files}
+    if not images:
+        raise ValueError(f"{truth} holds the images themselves: --truth names their labels")
+    if truth.is_file() and len(images) == 1:
+        return dict.fromkeys(images, truth)
+    owners: dict[Path, Path] = {}
+    for path, own in images.items():
+        found = truths.get(own.with_suffix("").as_posix()) or truths.get(own.stem)
+        if found is None:
+            raise ValueError(f"{truth} has no labels named {own.stem} for {path}")
+        if owners.setdefault(found, path) != path:
+            raise ValueError(f"{found} is the truth of both {owners[found]} and {path}: rename one")
+    return {path: found for found, path in owners.items()}
+
+
 def check_names(names: Sequence[object]) -> None:
     """Refuse names that, on any system, would leave the output folder or share a file."""
     files: dict[str, object] = {}
@@ -139,7 +182,7 @@ def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
 
 def _holds_results(folder: Path) -> bool:
     with suppress(OSError, ValueError, LookupError, TypeError):
-        return json.loads((folder / SUMMARY).read_bytes())["holds"] in ("segments", "categories")
+        return json.loads((folder / SUMMARY).read_bytes())["holds"] in KINDS
     return False
 
 

@@ -1,4 +1,4 @@
-"""The output folder of `segment`, `discover` and `label`, which all keep it by one rule.
+"""The output folder of `segment`, `discover`, `label` and `study`, which all keep it by one rule.
 
 dpyseg replaces only what it wrote and nobody has changed since, and a folder never holds results
 that disagree with its model or its summary. Three things make that hold when a run is killed:
@@ -38,6 +38,7 @@ from dpyseg.api.segmentation_fit import Collection
 from dpyseg.preprocessing.images.reading import ImageSource, name_of
 
 SUMMARY, MODEL, REPORT, LOCK = "summary.json", "model.npz", "report.html", ".dpyseg.lock"
+KINDS = ("segments", "categories", "study")
 SUBFOLDERS = ("labels", "overlays", "boundaries", "uncertainty", "cache")
 #: What the summary keeps of an image when its label file, with the record, is edited or gone.
 KEPT = ("input", "source", "source_folder", "digest", "key", "model_digest", "seconds")
@@ -47,7 +48,7 @@ SUMMARY_SHARE = 0.1  # of the time that may go to rewriting the summary, in a ve
 
 @contextmanager
 def open_folder(out: Path, holds: str, tell: Callable[[str], None]) -> Iterator[ResultFolder]:
-    """Lock a folder of "segments" or "categories", and leave it consistent however the run ends."""
+    """Lock a folder that holds one of `KINDS`, and leave it consistent however the run ends."""
     check_writable(out)
     lock = FileLock(out / LOCK)
     try:
@@ -152,13 +153,23 @@ class ResultFolder:
         self._write_summary()
 
     def write(self, role: str, content: bytes) -> None:
-        """Write the model or the report, unless it is there already."""
+        """Write a file that is no image's, unless it is there already."""
         path, content = self.out / role, sealed(content, role)
         if self._is_users(role):
             raise not_ours(path)
         if not (path.exists() and path.read_bytes() == content):
             with atomically(path) as file:
                 file.write(content)
+
+    def remove(self, *roles: str) -> None:
+        """Remove those of some files that are dpyseg's own."""
+        for role in filter(self._is_replaceable, roles):
+            (self.out / role).unlink(missing_ok=True)
+
+    def describe(self, **fields: Any) -> None:
+        """Write some fields into the summary."""
+        self.summary |= fields
+        self._write_summary()
 
     def plan(
         self, images: Mapping[str, ImageSource], key: str, digest: Callable[[str], str | None]

@@ -57,6 +57,6 @@ def _software(packages: tuple[str, ...]) -> str:
 
 def cache_key(*parts: object, fitted: bool = False) -> str:
     """A hash of some settings and the preprocessing's code or, for a `fitted` result, all of it."""
-    rest = ("models", "guides", "inference", "api") if fitted else ()
+    rest = ("models", "guides", "inference", "analysis", "api") if fitted else ()
     software = _software(("preprocessing", *rest))
     return fingerprint((VERSION, software, parts))

@@ -26,6 +26,7 @@ _ENDINGS: dict[str, tuple[bytes, Callable[[bytes], bytes]]] = {
     ".jpg": (b"\xff\xd9", lambda x: b"\xff\xfe" + struct.pack(">H", len(x) + 2) + x + b"\xff\xd9"),
     ".npz": (b"\0\0", lambda text: struct.pack("<H", len(text)) + text),
     ".html": (b"", lambda text: b"<!-- %s -->\n" % text),
+    ".csv": (b"\r\n", lambda text: text + b"\r\n"),  # in the last cell: CSV has no comments
     ".json": (b"\n}", lambda text: b',\n  "checksum": "%s"\n}' % text),
 }
 

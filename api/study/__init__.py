@@ -1,0 +1,1 @@
+"""A study: variants, each fitted to many images with several seeds."""
