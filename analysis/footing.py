@@ -5,11 +5,13 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from pyro.distributions import Beta
 from torch import Tensor
 
 from dpyseg.analysis.predictive import fitted_structure, given_totals, visible_rows
 from dpyseg.inference.record import Fit
 from dpyseg.models.borders import BorderConditional
+from dpyseg.models.distributions import ProbitBeta
 from dpyseg.models.likelihoods.observing import ClassConditional
 from dpyseg.preprocessing import Corpus, Data
 
@@ -22,6 +24,12 @@ MARKS = {
     "~": "has factors that are not normalised, so its ELBO is off by an unknown constant",
     "!": "did not converge",
 }
+OTHER_STICKS = "other"
+BIAS_NOTE = (
+    "A guide holds one labelling of the regions, which biases ELBOs against a larger discount. So "
+    "between different sticks a lead must exceed the log of the number of labellings. Held-out "
+    "scores have no such bias."
+)
 
 
 def marks(conditional: bool, uses_values: bool, unnormalised: bool, converged: bool) -> str:
@@ -52,6 +60,44 @@ class Caveats(NamedTuple):
             any(image.borders for image in structure.images),
             any(site.observed and not site.value.numel() for site in structure.others),
         )
+
+
+class Labellings(NamedTuple):
+    """How far an ELBO may be short of the evidence because its guide holds a single labelling.
+
+    K regions can take T labels in T! / (T - K)! ways. The evidence sums over them all, and the
+    guide holds about the likeliest, so the log of that number bounds what it leaves out. Between
+    equal priors on the sticks, the loss is much the same and cancels. Between others it does not:
+    a larger discount spreads its mass over more labellings, and loses even on its own draws.
+    """
+
+    sticks: str  #: their priors, or `OTHER_STICKS` if no two numbers describe one
+    slack: float  #: the bound, in nats
+
+    @classmethod
+    def of(cls, fit: Fit) -> Labellings:
+        structure = fitted_structure(fit)
+        sites = [site for i in structure.images for site in (i.sticks, i.category_sticks) if site]
+        priors = dict.fromkeys(_sticks(site.prior) for site in sites)
+        random = any(n.endswith(("discount", "concentration")) for n in structure.hyperparameters)
+        choices = list(fit.responsibilities) if structure.images else []
+        choices += [np.concatenate(fit.class_probs())] if fit.category_probs else []
+        slack = sum(math.log(math.perm(p.shape[1], len(np.unique(p.argmax(1))))) for p in choices)
+        return cls(OTHER_STICKS if random or OTHER_STICKS in priors else "; ".join(priors), slack)
+
+
+def sticks_differ(first: Any, second: Any) -> Any:
+    """Of two `Labellings.sticks`, or of arrays of them."""
+    return (first != second) | (first == OTHER_STICKS)
+
+
+def _sticks(prior: Any) -> str:
+    beta = prior.sticks if type(prior) is ProbitBeta else prior
+    if type(beta) is not Beta:
+        return OTHER_STICKS
+    discount = 1 - beta.concentration1.flatten()[0].item()
+    concentration = beta.concentration0.flatten()[0].item() - discount
+    return f"discount {discount:.3g}, concentration {round(concentration, 5) + 0.0:.3g}"
 
 
 class Scored(NamedTuple):
@@ -110,9 +156,9 @@ def mismatch(first: dict[str, Scored], second: dict[str, Scored]) -> str | None:
 def same_constant(first: Any, second: Any) -> bool:
     """Whether two models with factors are known to lack the same normaliser: they are one model."""
     try:
-        return bool(first == second)
+        return first is second or bool(first == second)
     except RuntimeError, ValueError:  # a part of the user's holds arrays
-        return first is second
+        return False
 
 
 def is_values(data: Data | Corpus, name: str) -> bool:

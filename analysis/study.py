@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpyseg.analysis.footing import Caveats, marks
-from dpyseg.analysis.paired import LEVEL, Estimate, holm
+from dpyseg.analysis.footing import Caveats, marks, sticks_differ
+from dpyseg.analysis.paired import Estimate, verdicts
 from dpyseg.analysis.study_summary import MEASURES, Summary
 
 KEYS = ["variant", "image", "seed"]
@@ -21,8 +21,10 @@ COLUMNS: dict[str, Any] = {"variant": "str", "image": "str", "seed": "int64"}
 COLUMNS |= dict.fromkeys(["elbo", "elbo_error", "held_out", "covering", "pri", "vi"], "float64")
 COLUMNS |= dict.fromkeys(["regions", "segments", "steps"], "Int64")
 COLUMNS |= {"seconds": "float64", "converged": "boolean", "elbo_group": "str"}
-COLUMNS |= dict.fromkeys(Caveats._fields, "boolean") | {"notes": "str", "error": "str"}
-PAIRS = ["measure", "first", "second", "difference", "error", "low", "high", "wins", "images", "p"]
+COLUMNS |= dict.fromkeys(Caveats._fields, "boolean")
+COLUMNS |= {"sticks": "str", "slack": "float64", "notes": "str", "error": "str"}
+PAIRS = ["measure", "first", "second", "difference", "error", "low", "high", "wins", "images"]
+PAIRS += ["slack", "p", "verdict"]
 #: What a spreadsheet would take for a formula. Text that begins with the guard is guarded too.
 _FORMULA = re.compile(r"^(?=\s*[=+\-@'＝＋－＠]|[\t\r])")
 MOST_FAILURES = 5  # causes that a summary lists
@@ -61,7 +63,7 @@ class Study:
     def read_csv(cls, path: str | os.PathLike) -> Study:
         """Open what `to_csv` wrote, or the ``fits.csv`` of an output folder."""
         missing: dict[str, Any] = {"keep_default_na": False, "na_values": [""]}
-        table = pd.read_csv(path, dtype=COLUMNS, float_precision="round_trip", **missing)
+        table = pd.read_csv(path, dtype=COLUMNS, **missing)
         table = table.drop(columns="checksum", errors="ignore")
         for name in table.select_dtypes("str"):
             table[name] = table[name].str.removeprefix("'")
@@ -94,27 +96,37 @@ class Study:
         ``difference`` is the first less the second: a mean over images, of means over the seeds
         that both have. ``error`` is its standard error, and ``low`` and ``high`` bound its 95%
         interval. ``wins`` is the share of the ``images`` on which the first is better, a draw
-        counting half. ``p`` is adjusted for all the rows, by Holm's method.
+        counting half. ``slack`` is the most that a bias of the ELBOs could account for, and ``p``
+        allows for it, and for all the rows by Holm's method.
         """
-        rows, errors = [], self._grids("elbo_error")
-        for measure in self.measures:
-            grids, sign = self._grids(measure), MEASURES[measure].sign
-            for first, second in (p for g in self.groups(measure) for p in combinations(g, 2)):
-                gaps = grids[first] - grids[second]
-                if not (known := np.isfinite(gaps)).any():
-                    continue
-                # However alike the fits are, each ELBO is only an estimate.
-                drawn = np.hypot(errors[first], errors[second])[known] * (measure == "elbo")
-                found = Estimate.of(gaps, float(np.nansum(drawn**2) ** 0.5 / known.sum()))
-                by_image = sign * np.nanmean(gaps[known.any(1)], 1)
-                wins = float(np.mean(np.sign(by_image)) + 1) / 2
-                interval = found.mean - found.margin, found.mean + found.margin
-                numbers = found.mean, found.error, *interval, wins, len(by_image), found.p
-                rows.append((measure, first, second, *numbers))
-        table = pd.DataFrame(rows, columns=PAIRS)
-        table["p"] = holm(table["p"].tolist())
-        table["verdict"] = [_verdict(row) for row in table.itertuples()]
-        return table
+        found = [each for measure in self.measures for each in self._pairs(measure)]
+        rows = [row for row, _ in found]
+        adjusted, doubts = verdicts([own for _, own in found], [row["slack"] for row in rows])
+        for row, p, doubt in zip(rows, adjusted, doubts, strict=True):
+            ahead = "first" if MEASURES[row["measure"]].sign * row["difference"] > 0 else "second"
+            row |= {"p": p, "verdict": doubt or f"{row[ahead]} wins"}
+        return pd.DataFrame(rows, columns=PAIRS)
+
+    def _pairs(self, measure: str) -> Iterator[tuple[dict[str, Any], Estimate]]:
+        scores, errors, slacks, sticks = map(
+            self._grids, (measure, "elbo_error", "slack", "sticks")
+        )
+        for first, second in (p for group in self.groups(measure) for p in combinations(group, 2)):
+            gaps = scores[first] - scores[second]
+            if not (known := np.isfinite(gaps)).any():
+                continue
+            least_error = slack = 0.0
+            if measure == "elbo":  # however alike the fits are, each ELBO is only an estimate
+                drawn = np.hypot(errors[first], errors[second])[known]
+                least_error = float(np.nansum(drawn**2) ** 0.5 / known.sum())
+                bounds = np.nan_to_num(np.fmax(slacks[first], slacks[second]))
+                slack = float((bounds * sticks_differ(sticks[first], sticks[second]))[known].mean())
+            own = Estimate.of(gaps, least_error)
+            by_image = MEASURES[measure].sign * np.nanmean(gaps[known.any(1)], 1)
+            row = {"measure": measure, "first": first, "second": second, "difference": own.mean}
+            row |= {"error": own.error, "low": own.mean - own.margin, "high": own.mean + own.margin}
+            row |= {"wins": float(np.sign(by_image).mean() + 1) / 2, "images": len(by_image)}
+            yield row | {"slack": slack}, own
 
     def groups(self, measure: str) -> list[list[str]]:
         """The sets of variants that a measure can rank. Only the ELBO has more than one."""
@@ -154,7 +166,7 @@ class Study:
                 if name != against:
                     row |= by_pair.get((name, against), {"verdict": "no fits in common"})
                 rows.append(row)
-        columns = ["variant", "marks", "mean", "against", *PAIRS[3:], "verdict"]
+        columns = ["variant", "marks", "mean", "against", *PAIRS[3:]]
         return pd.DataFrame(rows, columns=columns).set_index("variant")
 
     def marks(self, variant: str, measure: str) -> str:
@@ -196,8 +208,9 @@ class Study:
     def _grids(self, column: str) -> dict[str, np.ndarray]:
         """For each variant, (images, seeds), with NaN where there is no result."""
         codes, labels = zip(*(pd.factorize(self.fits[key]) for key in KEYS), strict=True)
-        grid = np.full([*map(len, labels)], np.nan)
-        grid[codes] = self.fits[column]
+        values = self.fits[column].to_numpy()
+        grid = np.full([*map(len, labels)], np.nan, values.dtype)
+        grid[codes] = values
         return dict(zip(labels[0], grid, strict=True))
 
 
@@ -208,11 +221,3 @@ def as_csv(table: pd.DataFrame) -> bytes:
     texts = {name: table[name].map(guarded) for name in table.select_dtypes(["str", "object"])}
     text = table.assign(**texts).to_csv(index=False, lineterminator="\r\n")
     return text.encode(errors="backslashreplace")
-
-
-def _verdict(row: Any) -> str:
-    if np.isnan(row.p):
-        return "too few fits to tell"
-    if row.p > LEVEL:
-        return "within the noise"
-    return f"{row.first if MEASURES[row.measure].sign * row.difference > 0 else row.second} wins"

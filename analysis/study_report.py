@@ -21,7 +21,7 @@ td, th { padding: .1em .7em } img { max-width: 100% }
 LOOKS = {
     "better": ("tab:blue", True),
     "worse": ("tab:orange", True),
-    "within the noise": ("0.45", False),
+    "not told apart": ("0.45", False),
 }
 ACROSS = 3  # panels
 
@@ -68,7 +68,7 @@ def draw(shown: list[Any], axes: Sequence[Axes]) -> None:
 
 
 def _look(outcome: str) -> dict[str, Any]:
-    colour, filled = LOOKS.get(outcome, LOOKS["within the noise"])
+    colour, filled = LOOKS.get(outcome, LOOKS["not told apart"])
     return {"marker": "o", "color": colour, "markerfacecolor": colour if filled else "white"}
 
 

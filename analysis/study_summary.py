@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dpyseg.analysis.footing import legend
-from dpyseg.analysis.paired import LEVEL
+from dpyseg.analysis.footing import BIAS_NOTE, legend
+from dpyseg.analysis.paired import BIAS, LEVEL, NOISE, UNTESTED
 from dpyseg.analysis.tables import html_table, text_table
 
 WIDTH = 100  # of a paragraph in a terminal
+FEW = 10  # images or seeds
 
 
 class Measure(NamedTuple):
@@ -64,17 +65,16 @@ class Summary:
         ]
         own = legend("".join(mark for each in rankings.values() for mark in each["marks"]))
         if sections:
-            unit = "images" if counts["image"] > 1 else "seeds, so it speaks of this image alone"
-            own.append(
-                f"A difference is paired by image and seed, and ± is its standard error over {unit}"
-                f". Wins: the share of images on which the variant is the better. Verdicts allow "
-                f"for all pairs and measures together, at the {LEVEL:.0%} level."
-            )
+            own.append(_method(counts["image"], counts["seed"]))
         elif counts["variant"] > 1 and rankings:
             own.append("Nothing ranks these variants: give the study held_out, or truths.")
+        own += [BIAS_NOTE] * any(each["verdict"].eq(BIAS).any() for each in rankings.values())
         stopped = fits.loc[fits["converged"].eq(False).fillna(False), "variant"].value_counts()
-        own += [f"{count} of the fits of {name} did not converge" for name, count in stopped.items()]
-        return cls(f"A study of {title}", sections or _plain_means(fits, rankings), [*own, *notes])
+        own += [
+            f"{count} of the fits of {name} did not converge" for name, count in stopped.items()
+        ]
+        sections = sections or _plain_means(fits, rankings)
+        return cls(f"A study of {title}", sections, [*own, *notes])
 
     def __repr__(self) -> str:
         parts = [self.title]
@@ -93,6 +93,17 @@ class Summary:
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
+def _method(images: int, seeds: int) -> str:
+    units, count = ("images", images) if images > 1 else ("seeds", seeds)
+    sentences = [f"Differences are paired by image and seed, ± their standard error over {units}."]
+    sentences += ["They speak of this image alone."] * (images == 1)
+    if count < FEW:
+        sentences.append(f"With so few {units} that error is rough, and only a wide lead counts.")
+    sentences.append("Wins is the share of images on which the variant is the better.")
+    sentences.append(f"p allows for all pairs and measures together, and must be under {LEVEL}.")
+    return " ".join(sentences)
+
+
 def _section(measure: Measure, ranking: pd.DataFrame, images: int) -> Section:
     against, rows = ranking["against"].iloc[0], []
     outcomes: dict[str, list[str]] = {}
@@ -104,16 +115,21 @@ def _section(measure: Measure, ranking: pd.DataFrame, images: int) -> Section:
         gap += "" if pd.isna(row.error) else f" ± {row.error:.{measure.digits}f}"
         wins = "" if pd.isna(row.wins) else f"{row.wins:.0%}"
         wins += f" of {row.images:.0f}" if wins and partial else ""
-        rows.append([row.Index + row.marks, f"{row.mean:.{measure.digits}f}", gap, wins, outcome])
+        p = "" if pd.isna(row.p) else f"{row.p:.3f}" if row.p >= 0.001 else "<0.001"
+        mean = f"{row.mean:.{measure.digits}f}"
+        rows.append([row.Index + row.marks, mean, gap, wins, p, outcome])
         outcomes.setdefault(outcome, []).append(row.Index)
     sentences = {
         "worse": "{0} beats {1}.",
         "better": "{0} loses to {1}.",
-        "within the noise": "{0} cannot be told from {1}: the difference is within the noise.",
-        "too few fits to tell": "It takes more images or seeds to tell {0} from {1}.",
+        NOISE: "{0} cannot be told from {1}: the difference is within the noise.",
+        BIAS: "{0} cannot be told from {1}: the guide's bias could explain the difference.",
+        UNTESTED: "It takes more images or seeds to tell {0} from {1}.",
     }
-    said = [text.format(against, _listed(outcomes[k])) for k, text in sentences.items() if k in outcomes]
-    header = ["variant", "mean", f"less {against}", "wins", "verdict"]
+    said = [
+        text.format(against, _listed(outcomes[k])) for k, text in sentences.items() if k in outcomes
+    ]
+    header = ["variant", "mean", f"less {against}", "wins", "p", "verdict"]
     return Section(measure.heading, header, rows, " ".join(said))
 
 

@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from skimage.color import lab2rgb
 from skimage.util import montage
 
-from dpyseg.analysis import pictures
-from dpyseg.analysis.comparison import Comparison, check_request
+from dpyseg.analysis import pictures, study_report
+from dpyseg.analysis.comparison import UNRANKED, Comparison, check_request
+from dpyseg.analysis.paired import BIAS, NOISE
 from dpyseg.analysis.predictive import (
     fitted_structure,
     given_totals,
@@ -19,6 +20,7 @@ from dpyseg.analysis.predictive import (
     replays,
     visible_rows,
 )
+from dpyseg.analysis.study import Study
 from dpyseg.analysis.topic_pictures import glyphs
 from dpyseg.api.features.extractor import Extractor, check_layer
 from dpyseg.api.segmentation import Segmentation
@@ -31,7 +33,7 @@ from dpyseg.preprocessing import Colour, Data, Scene
 from dpyseg.preprocessing.exclusion import public
 
 __all__ = ["appearance", "comparison", "layers", "overlay", "prior_draws", "sticks", "topics"]
-__all__ += ["traces", "uncertainty"]
+__all__ += ["study", "traces", "uncertainty"]
 
 
 def _canvas(
@@ -302,12 +304,42 @@ def comparison(table: Comparison, ax: Axes | None = None) -> Figure:
     scores = [row.held_out if row.held_out is not None else row.elbo for row in table.rows]
     errors = [row.spread or (0 if held_out else row.error) for row in table.rows]
     ax.errorbar(scores, range(len(table)), xerr=errors, fmt="o")
-    names = [row.name + row.marks for row in table.rows]
+    doubts = {NOISE, BIAS, UNRANKED}
+    names = [r.name + r.marks + f" ({r.verdict})" * (r.verdict in doubts) for r in table.rows]
     ax.set_yticks(range(len(table)), names, parse_math=False)
     ax.set_xlabel(f"Nats per held-out {table.unit}" if held_out else "ELBO (nats)")
     ax.set_ylim(len(table) - 0.5, -0.5)
     ax.set_title("\n".join(table.legend()), loc="right", fontsize="x-small")
     ax.grid(axis="y", alpha=0.3)
+    return figure
+
+
+def study(
+    result: Study,
+    measures: str | Sequence[str] | None = None,
+    baseline: str | None = None,
+    axes: Axes | Sequence[Axes] | None = None,
+) -> Figure:
+    """By each measure, how far each variant is from the best or a `baseline`, and how surely.
+
+    ELBOs that do not compare get a panel for each set that does.
+
+    Examples
+    --------
+    >>> import dpyseg, pandas as pd
+    >>> fits = pd.DataFrame({"variant": [*"aaabbb"], "image": [*"xyzxyz"], "seed": 0})
+    >>> fits["covering"] = [0.6, 0.7, 0.5, 0.5, 0.7, 0.6]
+    >>> figure = dpyseg.plots.study(dpyseg.Study(fits))
+    """
+    names = [measures] if isinstance(measures, str) else measures
+    if not (shown := study_report.panels(result, baseline, names)):
+        raise ValueError("this study has no two variants that those measures can compare")
+    if axes is None:
+        axes = study_report.lay_out(plt.figure(layout="constrained"), shown)
+    figure, flat = _canvas(axes)
+    if len(flat) != len(shown):
+        raise ValueError(f"this plot needs {len(shown)} axes, not {len(flat)}")
+    study_report.draw(shown, flat)
     return figure
 
 

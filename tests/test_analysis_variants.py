@@ -158,7 +158,7 @@ def test_the_true_likelihood_predicts_best_and_the_check_names_the_fault(noise, 
     data = bands(noise, (12, 12), gap=12, seed=1)
     likelihoods = {"diagonal": Gaussian(), "full": Gaussian("full"), "student": StudentT()}
     fits = {name: from_truth(data, likelihoods={"bands": x}) for name, x in likelihoods.items()}
-    table = dpyseg.compare(fits, held_out="bands")
+    table = dpyseg.compare(fits, seeds=1, held_out="bands")
     assert (table[0].name, table.unit) == (best, "superpixel")
     assert fault in _values(fits["diagonal"], 0)[0].message
     assert _values(fits[best], 0)[0].status == "ok"
@@ -171,7 +171,7 @@ def test_overdispersed_totals_are_a_fault_of_poisson_counts_only():
     assert _histograms(from_truth(data), 0)[0].status == "ok"
     wide = from_truth(data, likelihoods={"photons": NegativeBinomial()}, truncation=2)
     assert _histograms(wide, 0)[0].status == "ok"
-    table = dpyseg.compare({"poisson": poisson, "wide": wide}, held_out="photons")
+    table = dpyseg.compare({"poisson": poisson, "wide": wide}, seeds=1, held_out="photons")
     assert (table[0].name, table.unit) == ("wide", "superpixel")
 
 
@@ -214,7 +214,7 @@ def test_poisson_and_multinomial_fits_compare_only_by_their_words():
     fits = {"poisson": fitted("poisson"), "multinomial": from_truth(fitted("poisson").data)}
     with pytest.raises(ValueError, match="only one of them is multinomial"):
         dpyseg.compare(fits)
-    table = dpyseg.compare(fits, held_out="photons")
+    table = dpyseg.compare(fits, seeds=1, held_out="photons")
     assert table.unit == "word"
     assert [row.held_out for row in table] == pytest.approx([-np.log(3)] * 2, abs=0.02)
 
@@ -230,7 +230,7 @@ def test_values_are_not_scored_without_a_likelihood():
 def test_what_shifts_an_elbo_is_marked():
     fits = {name: fitted(name) for name in ("diagonal", "student", "hyperpriors", "known", "potts")}
     fits["on"] = from_truth(VALUES, kernel=Matern(1.0, on="bands", rank=8))
-    table = dpyseg.compare(fits)
+    table = dpyseg.compare(fits, seeds=1)
     assert {r.name: r.marks for r in table if r.marks} == {"known": "~", "potts": "~", "on": "+"}
     assert "potts~" in repr(table) and "not normalised" in repr(table)
     assert "on+" in [text.get_text() for text in plots.comparison(table).axes[0].get_yticklabels()]

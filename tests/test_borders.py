@@ -240,7 +240,7 @@ def test_an_autoguide_gains_a_factor_for_the_labels(make, fit, tmp_path):
     auto = dpyseg.fit(MODEL, DATA, guide=make(), steps=200)
     assert adjusted_rand(auto.labels[0], TRUTH) == 1
     assert fit.elbo - 20 < auto.elbo < fit.elbo + 2
-    assert dpyseg.compare({"auto": auto, "own": fit})["auto"].guide == "AutoNormal"
+    assert dpyseg.compare({"auto": auto, "own": fit}, seeds=1)["auto"].guide == "AutoNormal"
     auto.save(tmp_path / "auto.npz")
     loaded = dpyseg.load(tmp_path / "auto.npz", guide=make())
     assert loaded.params["labels.logits"].equal(auto.params["labels.logits"])
@@ -262,14 +262,14 @@ def test_compare_says_how_to_rank_fits_of_which_one_observes_borders(fit):
     fits = {"with": fit, "without": dpyseg.fit(replace(MODEL, borders=None), DATA)}
     with pytest.raises(ValueError, match=r"observes 'borders' \(declare both with borders=None"):
         dpyseg.compare(fits)
-    held_out = dpyseg.compare(fits, held_out="colour")
+    held_out = dpyseg.compare(fits, seeds=1, held_out="colour")
     assert [row.name for row in held_out if row.conditional] == ["with"]
 
 
 def test_compare_marks_a_kernel_that_reads_the_contours_again(fit):
     twice = dpyseg.fit(replace(MODEL, kernel=ContourKernel()), DATA)
     wider = dpyseg.fit(replace(MODEL, borders=Borders(-1.0, 1.0, 5.0)), DATA)
-    table = dpyseg.compare({"once": fit, "twice": twice, "wider": wider})
+    table = dpyseg.compare({"once": fit, "twice": twice, "wider": wider}, seeds=1)
     assert {row.name: row.marks for row in table} == {"once": "", "twice": "*", "wider": ""}
     assert "twice if the borders are observed" in repr(table)
 

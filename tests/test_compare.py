@@ -1,13 +1,16 @@
 import json
+from dataclasses import replace
 
 import numpy as np
+import pyro
 import pytest
+import torch
 from planted import halves, painted
 
 import dpyseg
 from dpyseg.analysis import held_out
 from dpyseg.guides import ThesisGuide
-from dpyseg.models import DPY, HPY, ContourKernel, SquaredExponential
+from dpyseg.models import DPY, HPY, ContourKernel, DirichletProcess, SquaredExponential
 
 DATA = painted(halves(8, 10))
 SMOOTH = DPY(kernel=SquaredExponential(), detail=None, truncation=6)
@@ -24,11 +27,12 @@ def fits():
 
 
 def test_the_table_is_ranked_and_complete(fits):
-    table = dpyseg.compare(fits)
+    table = dpyseg.compare(fits, seeds=1)
     assert [row.name for row in table] == sorted(fits, key=lambda name: -fits[name].elbo)
     row = table["thesis"]
     assert (row.model, row.guide, row.segments, row.spread) == ("DPY", "ThesisGuide", 2, None)
     assert row.elbo == pytest.approx(sum(row.terms.values()))
+    assert {row.verdict for row in table.rows[1:]} == {"too few fits to tell"}
     assert row.error == 0 < table["smooth"].error
     assert [row.name for row in table if row.conditional] == ["contours"]
     assert "contours*" in repr(table)
@@ -40,8 +44,41 @@ def test_the_spread_comes_from_refitting_with_other_seeds(fits):
     by_hand = [fits["smooth"], *(dpyseg.fit(SMOOTH, DATA, seed=seed) for seed in (1, 2))]
     expected = np.std([fit.elbo for fit in by_hand], ddof=1)
     assert expected > 0
-    assert dpyseg.compare({"smooth": fits["smooth"]}, seeds=3)[0].spread == pytest.approx(expected)
+    assert dpyseg.compare({"smooth": fits["smooth"]})[0].spread == pytest.approx(expected)
     assert dpyseg.compare({"smooth": by_hand})[0].spread == pytest.approx(expected)
+
+
+def shifted(fit, *shifts):
+    return [replace(fit, elbo=fit.elbo + shift) for shift in shifts]
+
+
+def test_a_lucky_seed_decides_nothing_and_a_steady_lead_does(fits):
+    fit = fits["smooth"]
+    seeds = {"lucky": (400, -6, -5), "steady": (0, 1, -1), "behind": (-40, -41, -42)}
+    table = dpyseg.compare({name: shifted(fit, *own) for name, own in seeds.items()})
+    verdicts = [("steady", "first"), ("lucky", "within the noise"), ("behind", "worse")]
+    assert [(row.name, row.verdict) for row in table] == verdicts
+    assert table["lucky"].elbo == fit.elbo - 5
+
+
+def test_a_small_lead_of_other_sticks_is_put_down_to_the_guide(fits):
+    fit = replace(fits["smooth"], elbo_error=0.01)
+    other = dpyseg.fit(replace(SMOOTH, sticks=DirichletProcess()), DATA)
+    other = replace(other, elbo=fit.elbo, elbo_error=0.01)
+    for lead, verdict in ((2, "within the bias"), (20, "worse")):
+        leading = shifted(other, lead, lead + 0.1, lead - 0.1)
+        table = dpyseg.compare({"py": shifted(fit, 0, 0.1, -0.1), "dp": leading})
+        assert table["py"].verdict == verdict
+
+
+def test_a_factor_that_is_not_normalised_buys_no_rank(fits):
+    def bribed(data):
+        SMOOTH(data)
+        pyro.factor("bribe", torch.tensor(500.0))
+
+    table = dpyseg.compare({"bribed": dpyseg.fit(bribed, DATA), "plain": fits["smooth"]}, seeds=1)
+    assert [row.name + row.marks for row in table] == ["plain", "bribed~"]
+    assert table[1].verdict == "not ranked" and table[1].elbo > table[0].elbo + 400
 
 
 def test_elbos_of_different_things_are_not_ranked(fits):

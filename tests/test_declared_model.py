@@ -258,7 +258,7 @@ def test_a_model_written_from_scratch_is_fitted_and_compared():
     loss = TraceEnum_ELBO(num_particles=100, max_plate_nesting=1).loss(fit.model, fit.guide, DATA)
     assert -loss == pytest.approx(fit.elbo, abs=1.5)
     assert Predictive(fit.model, guide=fit.guide, num_samples=2)(DATA)["labels"].shape == (2, 24)
-    table = dpyseg.compare({"mixture": fit, "hpy": dpyseg.fit(HPY(detail=None), DATA)})
+    table = dpyseg.compare({"mixture": fit, "hpy": dpyseg.fit(HPY(detail=None), DATA)}, seeds=1)
     assert table["mixture"].guide == "AutoNormal"
 
 

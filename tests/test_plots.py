@@ -23,7 +23,7 @@ def fit(photo_data):
 
 
 def test_each_plot_makes_a_figure_or_draws_on_the_given_axes(fit):
-    result, table = dpyseg.Segmentation(fit), dpyseg.compare({"$dpy^^$": fit})
+    result, table = dpyseg.Segmentation(fit), dpyseg.compare({"$dpy^^$": fit}, seeds=1)
     single = [
         (plots.overlay, result),
         (plots.overlay, fit),
@@ -74,5 +74,5 @@ def test_plots_of_counts_without_pixels_or_layers():
 
 
 def test_tables_for_jupyter_keep_names_as_text(fit):
-    assert "&lt;b&gt;" in dpyseg.compare({"<b>": fit})._repr_html_()
+    assert "&lt;b&gt;" in dpyseg.compare({"<b>": fit}, seeds=1)._repr_html_()
     assert f"{fit.elbo:.1f}" in fit._repr_html_()

@@ -88,7 +88,7 @@ def test_elbos_tell_layered_data_from_shuffled_data():
                 "dpy": dpyseg.fit(dpy, data, seed=seed),
                 "hpy": dpyseg.fit(hpy, data, seed=seed),
             }
-            winners.append(dpyseg.compare(fits)[0].name)
+            winners.append(dpyseg.compare(fits, seeds=1)[0].name)
     assert winners[0::2].count("dpy") >= 9
     assert winners[1::2].count("hpy") >= 9
 

@@ -59,7 +59,7 @@ def test_a_fit_comes_back_whole_and_works_with_predictive(model, guide, tmp_path
     assert (
         draws["image0/colour"].reshape(40, 24, 4).mean(0).argmax(1).numpy() == halves(4, 6).ravel()
     ).all()
-    assert dpyseg.compare({"saved": fit, "loaded": loaded})[1].elbo == fit.elbo
+    assert dpyseg.compare({"saved": fit, "loaded": loaded}, seeds=1)[1].elbo == fit.elbo
 
 
 def test_a_loaded_fit_of_many_images_labels_new_ones(tmp_path):

@@ -220,7 +220,7 @@ def test_a_fit_compares_saves_and_exports(planted, tmp_path):
     model, corpus, _ = planted
     fits = {"right": dpyseg.fit(model, corpus), "flat": dpyseg.fit(RLDA(1), corpus)}
     for held_out in (None, "tokens"):
-        assert dpyseg.compare(fits, held_out=held_out)[0].name == "right"
+        assert dpyseg.compare(fits, seeds=1, held_out=held_out)[0].name == "right"
     with pytest.raises(ValueError, match="counts of 'tokens' differ"):
         dpyseg.compare(fits | {"part": dpyseg.fit(model, corpus.select(slice(50)))})
     fits["right"].save(tmp_path / "fit.npz")

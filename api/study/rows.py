@@ -28,7 +28,7 @@ def study_of(
         for cell, record in records.items()
     ]
     if held_out:
-        notes.append(f"held out: {held_out!r}, in nats per word or, for values, per superpixel")
+        notes.append(f"Held out: {held_out}, in nats per word or, for values, per superpixel.")
     return Study(pd.DataFrame(rows).drop(columns="tables", errors="ignore"), notes)
 
 
@@ -63,6 +63,6 @@ def _elbo_groups(
         first = next((first for first, why in against.items() if why is None), name)
         if members and first == name:
             leader, why = next(iter(against.items()))
-            notes.append(f"the ELBOs of {leader} and {name} are not compared: {why}")
+            notes.append(f"The ELBOs of {leader} and {name} are not compared: {why}.")
         members.setdefault(first, []).append(name)
     return {name: first for first, group in members.items() for name in group}, notes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dpyseg.analysis.footing import Caveats, scored_tables
+from dpyseg.analysis.footing import Caveats, Labellings, scored_tables
 from dpyseg.analysis.held_out import held_out_score
 from dpyseg.analysis.label_files import Label, Truth
 from dpyseg.analysis.metrics import Scores
@@ -94,7 +94,11 @@ class Fitting:
 def _measured(fit: SegmentationFit, image: LabelledImage) -> Record:
     record: Record = {"elbo": fit.elbo, "elbo_error": fit.elbo_error, "seconds": fit.seconds}
     record |= {"steps": len(fit.history), "converged": bool(fit.converged)}
-    record |= Caveats.of(fit)._asdict() | {"notes": "; ".join(fit.notes)}
+    record |= (
+        Caveats.of(fit)._asdict()
+        | Labellings.of(fit)._asdict()
+        | {"notes": "; ".join(fit.notes) or None}
+    )
     if fit.responsibilities:
         regions = fit.assignments[0]
         record["regions"] = len(np.unique(regions))

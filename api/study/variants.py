@@ -47,7 +47,9 @@ class Variant:
             raise TypeError(f"pass a model, such as {self.model.__name__}(), and not its class")
         if not callable(self.model) or isinstance(self.model, RLDA):
             kind = type(self.model).__name__
-            raise TypeError(f"a variant is a segmentation model such as DPY(), not {kind}")
+            raise TypeError(
+                f"a variant is a model such as DPY(), or a Variant(model, guide), not {kind}"
+            )
         if not (self.guide is None or callable(self.guide)):
             raise TypeError(f"a guide is such as ThesisGuide, not {self.guide!r}")
         if not isinstance(self.init, str | None):
