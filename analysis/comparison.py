@@ -202,8 +202,8 @@ def _by_elbo(groups: dict[str, list[Fit]]) -> list[Row]:
     labellings = {name: Labellings.of(group[0]) for name, group in groups.items()}
     estimates, slacks = [], []
     for one, other in combinations(ranked, 2):
-        elbos = ([fit.elbo for fit in groups[row.name]] for row in (one, other))
-        estimates.append(Estimate.between(*elbos, least_error=math.hypot(one.error, other.error)))
+        ours, theirs = ([fit.elbo for fit in groups[row.name]] for row in (one, other))
+        estimates.append(Estimate.between(ours, theirs, math.hypot(one.error, other.error)))
         first, second = labellings[one.name], labellings[other.name]
         differ = footing.sticks_differ(first.sticks, second.sticks)
         slacks.append(max(first.slack, second.slack) * differ)

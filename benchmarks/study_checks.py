@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+import torch
 from shared import bsds_images, bsds_parser, print_table
 
 import dpyseg
@@ -24,7 +25,8 @@ SIMULATED = {
     "Pitman-Yor, graph": DPY(**PLAIN),
     "Pitman-Yor, independent": DPY(kernel=Independent(), **PLAIN),
 }
-BLANK = Data([Scene(Graph.grid(12, 16), {"colour": np.full((192, 16), 4)})])
+REPEATS = 200
+BLANK = Data([Scene(Graph.grid(12, 16), {"colour": torch.full((192, 16), 4)})])
 
 
 def recovery(images: int) -> Iterator[list[str]]:
@@ -40,20 +42,20 @@ def recovery(images: int) -> Iterator[list[str]]:
         yield [name, *cells]
 
 
-def self_comparisons(photographs: list[Any], truths: Any, repeats: int) -> Iterator[list[str]]:
+def self_comparisons(photographs: list[Any], truths: Any, out: Any) -> Iterator[list[str]]:
     """With shared seeds a model and its copy would be equal to the last bit, so they get others."""
     settings: dict[str, Any] = {"truths": truths, "held_out": "colour", "jobs": 1}
-    fits = dpyseg.study({"dpy": DPY()}, photographs, seeds=10, **settings).fits
+    fits = dpyseg.study({"dpy": DPY()}, photographs, seeds=10, out=out, **settings).fits
     names, rng = fits["image"].unique(), np.random.default_rng(0)
     for images, seeds in ((len(names), 3), (len(names), 1), (3, 3), (1, 3)):
         found = 0
-        for _ in range(repeats):
+        for _ in range(REPEATS):
             own = fits[fits["image"].isin(rng.permutation(names)[:images])]
             own = own.assign(seed=rng.permutation(10)[own["seed"]]).query(f"seed < {2 * seeds}")
             copy = pd.Series(np.where(own["seed"] < seeds, "model", "copy"), own.index)
             result = dpyseg.Study(own.assign(variant=copy, seed=own["seed"] % seeds))
             found += bool((result.differences["p"] <= LEVEL).any())
-        yield [str(images), str(seeds), f"{found} of {repeats}"]
+        yield [str(images), str(seeds), f"{found} of {REPEATS}"]
 
 
 def cost(photographs: list[Any], truths: Any, out: Any) -> list[str]:
@@ -83,7 +85,7 @@ def main() -> None:
     parser = bsds_parser(__doc__)
     parser.add_argument("check", choices=("recovery", "self", "cost"))
     parser.add_argument("--simulated", type=int, default=30, help="images from each variant")
-    parser.add_argument("--out", help="an empty folder, for the cost of writing one")
+    parser.add_argument("--out", help="a folder for the fits; an empty one to measure the cost")
     options = parser.parse_args()
     photographs, truths = bsds_images(options), options.bsds500 / "groundTruth" / options.split
     if options.check == "recovery":
@@ -91,7 +93,7 @@ def main() -> None:
         print_table(header, recovery(options.simulated))
     elif options.check == "self":
         header = ["Images", "Seeds", "Studies that find a difference"]
-        print_table(header, self_comparisons(photographs, truths, repeats=200))
+        print_table(header, self_comparisons(photographs, truths, options.out))
     else:
         header = ["Images", "Fits", "Preprocessed", "Fits (CPU s)", "Study (CPU s)", "Ratio"]
         print_table(header, [cost(photographs, truths, options.out)])

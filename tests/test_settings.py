@@ -110,7 +110,18 @@ def learning_settings(number, folder):
     return repr(dpyseg.load(folder / "learned.npz"))
 
 
-USES = [segmenting, fitting, discovering, learning_topics, learning_settings]
+def studying(number, folder):
+    counts = {
+        "seeds": number(2, np.uint8),
+        "jobs": number(1, np.int8),
+        "seed": number(255, np.uint8),
+    }
+    variants = {"hpy": dpyseg.Variant(HPY(truncation=3), steps=number(3, np.int8))}
+    result = dpyseg.study(variants, painted(halves(3, 4)), out=folder / "study", **counts)
+    return result.fits["elbo"].tolist(), result.fits["seed"].tolist()
+
+
+USES = [segmenting, fitting, discovering, learning_topics, learning_settings, studying]
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,7 @@ def subjects_of(images: Images, truths: Truths | None, out: Path | None) -> list
 
 
 def _from_folder(images: Any, truth: Path, out: Path | None) -> list[Subject]:
-    sources = [images] if isinstance(images, ImageSource) else list(images)
+    sources: list[Any] = [images] if isinstance(images, ImageSource) else list(images)
     if isinstance(images, Mapping) or not all(isinstance(s, str | os.PathLike) for s in sources):
         raise ValueError("a folder of truths goes with image files: give others a truth each")
     found = find_images([Path(source) for source in sources], out)

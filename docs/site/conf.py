@@ -65,6 +65,7 @@ SECTIONS = {
         "docs/variants",
         "docs/cookbook",
         "docs/fitting",
+        "docs/studies",
         "docs/notebooks",
     ],
     "Models": ["docs/dpy", "docs/hpy", "docs/multi-image-dpy"],

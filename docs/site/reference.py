@@ -36,6 +36,7 @@ RESULTS = (
     "dpyseg.analysis.comparison.Row",
     "dpyseg.analysis.diagnosis.Diagnosis",
     "dpyseg.analysis.diagnosis.Finding",
+    "dpyseg.analysis.study_summary.Summary",
     "dpyseg.inference.rlda.gibbs.Chain",
 )
 #: Code in the manual that is looked up: a full name or a class, perhaps with arguments.

@@ -5,6 +5,7 @@ from . import models as models
 from . import plots as plots
 from . import preprocessing as preprocessing
 from .analysis.comparison import compare as compare
+from .analysis.study import Study as Study
 from .api.discover.result import Discovery as Discovery
 from .api.discover.run import discover as discover
 from .api.features.estimator import TopicFeatures as TopicFeatures
@@ -21,6 +22,8 @@ from .api.segmentation import Segmentation as Segmentation
 from .api.segmentation import segment as segment
 from .api.segmentation_fit import Collection as Collection
 from .api.segmentation_fit import SegmentationFit as SegmentationFit
+from .api.study.run import study as study
+from .api.study.variants import Variant as Variant
 from .inference.record import Fit as Fit
 from .inference.record import FitWarning as FitWarning
 from .inference.rlda.gibbs import gibbs as gibbs
