@@ -1,89 +1,115 @@
 """Fits as ArviZ data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
+from torch import Tensor
 
+from dpyseg.analysis.pointwise import Pointwise
 from dpyseg.analysis.predictive import (
     Replay,
+    batched_replays,
     fitted_structure,
     has_label_terms,
     measured_sites,
     observations,
-    replays,
 )
+from dpyseg.analysis.scoring import score_replays
+from dpyseg.inference.draws import sample_latents
 from dpyseg.inference.record import Fit
 from dpyseg.models.distributions import FirstLayer
-from dpyseg.models.isolation import seeded
+from dpyseg.models.isolation import isolated
 from dpyseg.models.likelihoods.gaussian import Gaussian
 from dpyseg.models.tracing.structure import ImageStructure, Site, Structure
-from dpyseg.preprocessing.checks import check_count
+from dpyseg.preprocessing.checks import check_count, check_seed
 
 Values = dict[str, np.ndarray]
 Dimensions = dict[str, tuple[str, ...]]
+SAMPLE_DIMS = ("chain", "draw")
 
 
-def to_arviz(chains: Sequence[Fit], draws: int, seed: int, dims: Dimensions | None = None) -> Any:
+def check_export(draws: int, seed: int) -> None:
+    check_count("draws", draws, 10**5)
+    check_seed(seed)
+
+
+def to_arviz(
+    chains: Sequence[Fit],
+    draws: int,
+    seed: int,
+    dims: Dimensions | None = None,
+    score: Callable[[Iterable[Replay], Any], Pointwise] = score_replays,
+) -> Any:
     """See `Fit.to_arviz`. `dims` names the axes of sites that no segmentation model has."""
     import xarray  # its import is slow, which other calls should not wait for
 
-    check_count("draws", draws, 10**5)
-    structure = fitted_structure(chains[0])
-    real = set(chains[0].data[0].values) if structure.images else set()
-    has_values = real and real.intersection(measured_sites(structure, structure.images[0]))
-    scored = "measurements" if has_values else "counts"
-    posterior, predictive, pointwise = [], [], []
-    for number, fit in enumerate(chains):
-        drawn = replays(fit, draws, seed + number)
-        posterior.append(_aligned(_latents(drawn), fit, chains[0], structure))
-        with seeded(seed + number):
-            predictive.append(_stacked([each.replicate() for each in drawn]))
-        pointwise.append({scored: np.stack([each.pointwise().cpu().numpy() for each in drawn])})
+    first, structure, draws = chains[0], fitted_structure(chains[0]), int(draws)
+    posterior, parts = [], []
+    with isolated(seed), torch.no_grad():
+        for fit in chains:
+            own = structure if fit.model is first.model else fitted_structure(fit)
+            latents = sample_latents(fit.model, fit.guide, fit.data, own, draws)
+            parts.append(score(batched_replays(fit, own, latents, draws), fit.data))
+            posterior.append(_aligned(_arrays(latents), fit, first, structure))
+        prior = _prior(first, structure, draws)
+    scored = Pointwise.in_turn(parts)
+    real = set(first.data[0].values) if structure.images else set()
+    name = "measurements" if real else "counts"
+    named = _dimensions(structure, real) | (dims or {})
+    single = {name: ("observation",)}
+
+    def drawn(tensors: Mapping[str, Tensor], dims: Dimensions) -> Any:
+        by_chain = {n: x.unflatten(0, (len(chains), draws)) for n, x in tensors.items()}
+        return _dataset(_arrays(by_chain), dims, SAMPLE_DIMS)
+
+    stacked = {site: np.stack([chain[site] for chain in posterior]) for site in posterior[0]}
+    observed = {site.name: site.value for site in observations(structure)}
     groups = {
-        "posterior": _stacked(posterior),
-        "prior": _stacked([_prior(replays(chains[0], draws, seed, keep=()))]),
-        "posterior_predictive": _stacked(predictive),
-        "log_likelihood": _stacked(pointwise),
+        "posterior": posterior_dataset(stacked, structure, first.data, dims),
+        "prior": posterior_dataset(prior, structure, first.data, dims),
+        # ArviZ needs no arguments if these three have the same single variable.
+        "log_likelihood": drawn({name: scored.log_likelihood()}, single),
+        "posterior_predictive": drawn({name: scored.replicates}, single),
+        "observed_data": _dataset(_arrays({name: scored.summaries}), single),
+        "predictions": drawn(scored.predictions, named),
+        "constant_data": _dataset(_arrays(observed), named),
     }
-    dims = _dimensions(structure, real) | {scored: ("observation",)} | (dims or {})
-    datasets: dict[str, Any] = {
-        name: xarray.Dataset(*_labelled(values, dims, ("chain", "draw")))
-        for name, values in groups.items()
-    }
-    observed = {site.name: site.value.cpu().numpy() for site in observations(structure)}
-    datasets["observed_data"] = xarray.Dataset(*_labelled(observed, dims, ()))
-    datasets["posterior"].attrs["elbo"] = [fit.elbo for fit in chains]
-    return xarray.DataTree.from_dict(datasets)
+    groups["posterior"].attrs["elbo"] = [fit.elbo for fit in chains]
+    return xarray.DataTree.from_dict(groups)
 
 
-def _stacked(items: Sequence[Mapping[str, Any]]) -> Values:
-    """Arrays or tensors by name, stacked along a new first axis."""
-    columns = {name: [torch.as_tensor(item[name]).cpu() for item in items] for name in items[0]}
-    return {name: torch.stack(column).numpy() for name, column in columns.items()}
+def posterior_dataset(
+    latents: Mapping[str, Any], structure: Structure, data: Any, dims: Dimensions | None = None
+) -> Any:
+    """The `xarray.Dataset` of (chain, draw, ...) arrays of latent sites, with their axes named.
 
-
-def _latents(drawn: list[Replay]) -> Values:
-    structure = drawn[0].structure
-    names = [name for name, site in structure.sites.items() if not site.observed]
-    values = _stacked([{name: each.sites[name].value for name in names} for each in drawn])
+    Each array has the shape of its site after the first two axes. Labels also get their shares.
+    """
+    values = _arrays(latents)
     for image in structure.images:
-        if image.categories and not image.categories.observed:
+        if image.categories and image.categories.name in values:
             values[image.categories.name] = values[image.categories.name][..., 0]
-        labels = np.stack([each.sites[image.labels.name].value.cpu().numpy() for each in drawn])
-        shares = np.stack([np.bincount(own, minlength=image.size) / len(own) for own in labels])
-        values[f"{image.labels.name}_shares"] = shares
-    return values
+        if (labels := values.get(image.labels.name)) is not None:
+            rows = labels.reshape(-1, labels.shape[-1])
+            shares = np.stack([np.bincount(own, minlength=image.size) / len(own) for own in rows])
+            values[f"{image.labels.name}_shares"] = shares.reshape(*labels.shape[:2], -1)
+    real = set(data[0].values) if structure.images else set()
+    return _dataset(values, _dimensions(structure, real) | (dims or {}), SAMPLE_DIMS)
 
 
-def _prior(drawn: list[Replay]) -> Values:
+def _arrays(tensors: Mapping[str, Any]) -> Values:
+    return {name: torch.as_tensor(x).detach().cpu().numpy() for name, x in tensors.items()}
+
+
+def _prior(fit: Fit, structure: Structure, draws: int) -> dict[str, Tensor]:
     """Labels under factors are left out, since running the model does not draw from their prior."""
-    values = _latents(drawn)
-    for image in filter(has_label_terms, drawn[0].structure.images):
-        del values[image.labels.name], values[f"{image.labels.name}_shares"]
-    return values
+    reshaped = [image.labels for image in filter(has_label_terms, structure.images)]
+    sites = [site for site in structure.sites.values() if not (site.observed or site in reshaped)]
+    runs = [[*map(each.value, sites)] for each in batched_replays(fit, structure, {}, draws)]
+    return {site.name: torch.cat(x)[None] for site, *x in zip(sites, *runs, strict=True)}
 
 
 def _class_sites(structure: Structure, image: ImageStructure) -> dict[Site, str]:
@@ -115,9 +141,9 @@ def _aligned(values: Values, fit: Fit, reference: Fit, structure: Structure) -> 
         structure.images, fit.responsibilities, reference.responsibilities, strict=True
     ):
         order, name = _matching(mine, theirs), image.labels.name
-        values[name] = np.argsort(order)[values[name]]
-        values[f"{name}_shares"] = values[f"{name}_shares"][:, order]
-        if image.categories and shared is not None:
+        if name in values:
+            values[name] = np.argsort(order)[values[name]]
+        if image.categories and image.categories.name in values and shared is not None:
             name = image.categories.name
             values[name] = np.argsort(shared)[values[name]][:, order]
         elif not image.categories:
@@ -157,12 +183,14 @@ def _dimensions(structure: Structure, real: set[str]) -> Dimensions:
     return dims
 
 
-def _labelled(values: Values, dims: Dimensions, leading: tuple[str, ...]) -> tuple[Any, Any]:
-    """Variables and coordinates. A slash would mean a subgroup, so it becomes an underscore."""
+def _dataset(values: Values, dims: Dimensions, leading: tuple[str, ...] = ()) -> Any:
+    """A slash would mean a subgroup, so it becomes an underscore."""
+    import xarray
+
     variables = {}
     for name, value in values.items():
         own = dims.get(name) or [f"{name}_dim_{n}" for n in range(value.ndim - len(leading))]
         axes = [dim.replace("/", "_") for dim in (*leading, *own)]
         variables[name.replace("/", "_")] = axes, value
     sizes = {d: n for axes, x in variables.values() for d, n in zip(axes, x.shape, strict=True)}
-    return variables, {dim: np.arange(size) for dim, size in sizes.items()}
+    return xarray.Dataset(variables, {dim: np.arange(size) for dim, size in sizes.items()})

@@ -1,23 +1,25 @@
 """Draws from a fit, each with what the model makes of it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from pyro import poutine
 from pyro.distributions import DirichletMultinomial
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpyseg.inference.draws import draw
+from dpyseg.inference.draws import Latents, run_model, sample_latents
 from dpyseg.inference.record import Fit
-from dpyseg.models.distributions import FirstUnderThreshold, draw_counts
+from dpyseg.models.basis import Basis
+from dpyseg.models.distributions import FirstUnderThreshold, draw_counts, log_stick_weights
 from dpyseg.models.isolation import isolated
 from dpyseg.models.likelihoods.base import Likelihood
 from dpyseg.models.likelihoods.counts import Appearance
 from dpyseg.models.likelihoods.observing import ClassConditional
+from dpyseg.models.probit import log_probit
 from dpyseg.models.tracing.reading import structure_of
-from dpyseg.models.tracing.structure import ImageStructure, Site, Structure, trace_sites
+from dpyseg.models.tracing.structure import ImageStructure, Site, Structure
 from dpyseg.preprocessing import Scene
 
 
@@ -59,73 +61,128 @@ def has_label_terms(image: ImageStructure) -> bool:
     return image.has_label_terms and not image.labels.observed
 
 
+def class_count(image: ImageStructure) -> int:
+    """K: the number of categories or, without any, of regions."""
+    return image.categories.prior.size if image.categories else image.size
+
+
 def visible_rows(scene: Scene) -> np.ndarray:
     """(N,): whether each superpixel is observed."""
     return np.ones(len(scene), bool) if scene.visible is None else scene.visible
 
 
 @dataclass(frozen=True, eq=False)
+class Table:
+    """One image's counts or values under a `Likelihood`, in each of S draws."""
+
+    density: ClassConditional
+    observed: Tensor  #: (N, D)
+    parameters: dict[str, Tensor]  #: each (S, K, ...)
+    region_classes: Tensor  #: (S, T)
+
+    def classes(self, labels: Tensor) -> Tensor:
+        """(S, N), given (S, N) labels."""
+        return self.region_classes.gather(1, labels)
+
+    def log_densities(self) -> Tensor:
+        """(S, N, T): of each row in each region, at weight 1."""
+        areas = self.density.measurement.areas
+        # A user's density is promised no more than an axis of classes.
+        flat = {name: x.flatten(0, 1)[:, None] for name, x in self.parameters.items()}
+        by_class = self.density.likelihood.log_density(flat, self.observed, areas).float()
+        draws = torch.arange(len(self.region_classes), device=by_class.device)
+        return by_class.unflatten(0, (len(draws), -1))[draws[:, None], self.region_classes].mT
+
+    def replicate(self, labels: Tensor, chosen: Tensor | None = None) -> Tensor:
+        """New (S, N, D) data given (S, N) labels, or only the rows that a mask has chosen."""
+        mask = torch.ones_like(labels, dtype=torch.bool) if chosen is None else chosen
+        draws, rows = mask.nonzero().T
+        classes, areas = self.classes(labels)[draws, rows], self.density.measurement.areas
+        parameters = {name: x[draws, classes] for name, x in self.parameters.items()}
+        new = self.density.likelihood.draw(parameters, self.observed[rows], areas[rows]).float()
+        return new.unflatten(0, labels.shape) if chosen is None else new
+
+
+@dataclass(frozen=True, eq=False)
 class Replay:
-    """The model's sites, with its latent ones at one draw."""
+    """The model's sites, with its latent ones at S draws."""
 
     structure: Structure
     sites: dict[str, Site]
+    count: int = 1  #: S. A single draw may have no axis of its own in `sites`.
 
-    def replicate(self) -> dict[str, Tensor]:
-        """New data. Multinomial counts keep their observed totals."""
-        return {site.name: _redrawn(self.sites[site.name]) for site in observations(self.structure)}
+    def value(self, site: Site) -> Tensor:
+        """(S, ...) of one of the structure's sites."""
+        if site.observed:
+            return site.value.expand(self.count, *site.value.shape)
+        return self.sites[site.name].value.reshape(self.count, *site.value.shape)
 
-    def pointwise(self) -> Tensor:
-        """The log likelihood of each visible superpixel of each image in turn, at its weight.
+    def replicate(self, site: Site) -> Tensor:
+        """(S, ...) new data at an observed site. Multinomial counts keep their observed totals."""
+        prior, shape = self.sites[site.name].prior, site.value.shape
+        if isinstance(prior, torch.distributions.Multinomial):  # its total is often just a bound
+            return draw_counts(site.value.sum(-1), prior.probs, shape)[None]
+        if not prior.event_dim:  # outside a plate, one distribution may serve many observations
+            prior = prior.expand(torch.broadcast_shapes(prior.batch_shape, shape))
+        return prior.sample().reshape(self.count, *shape)
 
-        A superpixel's own label is summed out. Left in, it would all but name the held-out counts.
-        """
-        if not self.structure.images:
-            own = [self.sites[site.name] for site in observations(self.structure)]
-            return torch.cat([site.prior.log_prob(site.value).flatten() for site in own])
-        parts = []
-        for image in self.structure.images:
-            each, joint = self._label_prior(image)
-            visible = None
-            for site in (
-                self.sites[s.name] for s in measured_sites(self.structure, image).values()
-            ):
-                joint = joint + site.prior.given(each).log_prob(site.value)
-                visible = site.prior.measurement.visible
-            parts.append(joint.logsumexp(0)[slice(None) if visible is None else visible > 0])
-        return torch.cat(parts)
+    def region_classes(self, image: ImageStructure) -> Tensor:
+        """(S, T): each region's category or, without any, its own number."""
+        if image.categories:
+            return self.value(image.categories)[..., 0]
+        return torch.arange(image.size, device=image.labels.value.device).expand(self.count, -1)
 
-    def _label_prior(self, image: ImageStructure) -> tuple[Tensor, Tensor]:
-        """A superpixel's possible labels, and their log probabilities given all but its own row."""
-        labels = self.sites[image.labels.name]
-        if isinstance(labels.prior, FirstUnderThreshold) or image.labels.observed:
-            return labels.value[None], torch.zeros((), device=labels.value.device)
-        each = labels.prior.enumerate_support(expand=False)
-        log_probs = labels.prior.log_prob(each)
-        if not (image.cuts or image.potentials):
-            return each, log_probs
-        terms = sum(image.potentials, log_probs.new_zeros(len(labels.value), image.size))
+    def tables(self, image: ImageStructure) -> dict[str, Table]:
+        """By the name of the counts or values."""
+        classes, tables = self.region_classes(image), {}
+        for name, site in measured_sites(self.structure, image).items():
+            density = self.sites[site.name].prior
+            parameters = {
+                role: x.reshape(self.count, *site.prior.parameters[role].shape)
+                for role, x in density.parameters.items()
+            }
+            tables[name] = Table(density, site.value, parameters, classes)
+        return tables
+
+    def label_log_probs(self, image: ImageStructure) -> Tensor:
+        """(S, N, T): of each superpixel's label, given all but its own counts and values."""
+        labels, prior = self.value(image.labels), self.sites[image.labels.name].prior
+        if image.labels.observed:
+            return F.one_hot(labels, image.size).float().log()
+        if isinstance(prior, FirstUnderThreshold):
+            assert image.sticks and image.layers
+            basis = self.sites[image.layers.name].prior.basis
+            log_probs = _first_layer(self.value(image.sticks), self.value(image.layers), basis)
+        else:
+            log_probs = prior.logits
+            log_probs = log_probs.reshape(-1, *log_probs.shape[-2:])
+        terms = log_probs.expand(*labels.shape, -1) + sum(image.potentials)
+        terms = terms.contiguous()
         for ends, costs in image.cuts:
-            for own, other in (ends, ends.flip(0)):  # agreeing with a neighbour saves the cost
-                saved = costs[:, None] * F.one_hot(labels.value[other], image.size)
-                terms = terms.index_add(0, own, saved.to(terms))
-        return each, (log_probs + terms.T).log_softmax(0)
+            own, other = torch.cat([ends, ends.flip(0)], 1)  # agreeing saves the cost of a cut
+            saved = costs.to(terms).repeat(2).expand(self.count, -1)
+            terms.view(self.count, -1).scatter_add_(1, own * image.size + labels[:, other], saved)
+        return terms.log_softmax(-1)
 
 
-def _redrawn(site: Site) -> Tensor:
-    if isinstance(site.prior, torch.distributions.Multinomial):  # its total is often just a bound
-        return draw_counts(site.value.sum(-1), site.prior.probs, site.value.shape)
-    return site.prior.sample()
+def _first_layer(thresholds: Tensor, layers: Tensor, basis: Basis) -> Tensor:
+    """(S, N, T) log probabilities of a label, given the (S, T-1, N) layers at other superpixels."""
+    pull = (layers - layers @ basis.projection.T @ basis.loadings.T) / basis.noise
+    mean = layers - pull / basis.precision_diagonal
+    margins = (thresholds[..., None] - mean) * basis.precision_diagonal.sqrt()
+    return log_stick_weights(*log_probit(margins.mT))
 
 
-def replays(fit: Fit, count: int, seed: int, keep: tuple[str, ...] | None = None) -> list[Replay]:
-    """Run the model at draws from the guide. With `keep`, other sites come from the prior."""
-    found = []
+def batched_replays(fit: Fit, structure: Structure, given: Latents, count: int) -> Iterator[Replay]:
+    """The model at draws of some sites, and at the prior of the others. Call it in `isolated`."""
+    for size, sites in run_model(fit.model, fit.data, structure, given, count):
+        yield Replay(structure, sites, size)
+
+
+def replays(fit: Fit, count: int, seed: int) -> list[Replay]:
+    """The model at each of some draws from the guide, with no axis of draws."""
     with isolated(seed), torch.no_grad():
         structure = structure_of(fit.model, fit.data)
-        for _ in range(count):
-            values = {} if keep == () else draw(fit.model, fit.guide, fit.data, structure)
-            given = {name: value for name, value in values.items() if keep is None or name in keep}
-            model, fresh = poutine.condition(fit.model, given), int(torch.randint(2**62, ()))
-            found.append(Replay(structure, trace_sites(model, fit.data, fresh)[0]))
-    return found
+        given = sample_latents(fit.model, fit.guide, fit.data, structure, count)
+        runs = run_model(fit.model, fit.data, structure, given, count, batched=False)
+        return [Replay(structure, sites) for _, sites in runs]

@@ -7,9 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dpyseg.analysis.predictive import given_totals, measured_sites, replays, visible_rows
+from dpyseg.analysis.predictive import (
+    batched_replays,
+    fitted_structure,
+    given_totals,
+    measured_sites,
+    visible_rows,
+)
+from dpyseg.inference.draws import sample_latents
 from dpyseg.inference.record import Fit
-from dpyseg.models.isolation import seeded
+from dpyseg.models.isolation import isolated
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,27 +40,27 @@ class Replicated:
 
 def replicated(fit: Fit, kind: str, count: int, seed: int) -> dict[str, list[list[Replicated]]]:
     """For each name of "counts" or "values" that the model observes: by draw, then by image."""
+    if not getattr(fit.data[0], kind):
+        return {}
     found: dict[str, list[list[Replicated]]] = defaultdict(lambda: [[] for _ in range(count)])
-    with seeded(seed):
-        for number, each in enumerate(
-            replays(fit, count, seed) if getattr(fit.data[0], kind) else []
-        ):
-            replicates = each.replicate()
-            for image, scene in zip(each.structure.images, fit.data, strict=True):
-                rows = torch.from_numpy(visible_rows(scene))
-                for name, read in measured_sites(each.structure, image).items():
-                    site = each.sites[read.name]
+    structure, start = fitted_structure(fit), 0
+    with isolated(seed), torch.no_grad():
+        latents = sample_latents(fit.model, fit.guide, fit.data, structure, count)
+        for batch in batched_replays(fit, structure, latents, count):
+            for image, scene in zip(structure.images, fit.data, strict=True):
+                rows, labels = torch.from_numpy(visible_rows(scene)), batch.value(image.labels)
+                sites = measured_sites(structure, image)
+                for name, table in batch.tables(image).items():
                     if scene.kind_of(name) != kind or not rows.any():
                         continue
-                    own = site.prior
+                    own = table.density
                     areas = own.measurement.areas ** getattr(own.likelihood, "per_area", False)
-                    exposure = None if given_totals(site) else areas[rows]
-                    tables = (
-                        site.value[rows],
-                        replicates[site.name][rows].float(),
-                        own.classes[rows],
-                    )
-                    found[name][number].append(Replicated(*tables, own.weight, exposure))
+                    exposure = None if given_totals(sites[name]) else areas[rows]
+                    drawn = table.replicate(labels)[:, rows], table.classes(labels)[:, rows]
+                    for number, pair in enumerate(zip(*drawn, strict=True), start):
+                        one = Replicated(table.observed[rows], *pair, own.weight, exposure)
+                        found[name][number].append(one)
+            start += batch.count
     return dict(found)
 
 

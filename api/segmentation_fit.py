@@ -8,9 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from dpyseg.analysis.arviz_export import to_arviz
-from dpyseg.analysis.diagnosis import Diagnosis, diagnose
+from dpyseg.analysis.arviz_export import check_export, to_arviz
+from dpyseg.analysis.diagnosis import diagnose
+from dpyseg.analysis.findings import Diagnosis
 from dpyseg.analysis.held_out import held_out_score
+from dpyseg.analysis.modes import alternatives, other_modes
 from dpyseg.analysis.tables import fit_table
 from dpyseg.api.files.archive import write_archive
 from dpyseg.api.files.damage import Arrays, require, require_taken
@@ -114,11 +116,17 @@ class SegmentationFit(Fit):
 
     @public
     def diagnose(self, seed: int = 0) -> Diagnosis:
-        return diagnose(self.restarts, seed)
+        check_seed(seed)
+        return diagnose(self, self._modes, seed)
 
     @public
     def to_arviz(self, draws: int = 100, seed: int = 0) -> Any:
-        return to_arviz(self.restarts, draws, seed)
+        check_export(draws, seed)
+        return to_arviz([self, *alternatives(self, self._modes)], draws, seed)
+
+    @lazy_property
+    def _modes(self) -> list[Self]:
+        return other_modes(self)
 
     def save(self, path: str | os.PathLike) -> None:
         save_fit(self, path)

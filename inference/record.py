@@ -9,12 +9,11 @@ from statistics import fmean, stdev
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from dpyseg.inference.draws import draw
+from dpyseg.inference.draws import sample_latents
 from dpyseg.inference.options import Options
-from dpyseg.inference.run import Run
+from dpyseg.inference.run import Callback, Run
 from dpyseg.models.isolation import isolated
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import Program
@@ -95,11 +94,15 @@ class Fit(ABC):
     @lazy_property
     def restarts(self) -> list[Self]:
         """This fit, then each of its other starts, run on until it converges."""
-        options, fits = replace(self.options.for_repeat(), guide=self.guide), [self]
-        for params, history in self.other_starts:
-            fit = self.solve(self.model, self.data, replace(options, init=params))
-            fits.append(replace(fit, history=history + fit.history))
-        return fits
+        return [self, *(self._resumed(*start) for start in self.other_starts)]
+
+    def _resumed(
+        self, params: dict[str, Tensor], history: list[float], callback: Callback | None = None
+    ) -> Self:
+        """One of `other_starts`, run on until it converges."""
+        options = replace(self.options.for_repeat(), guide=self.guide, init=params, callback=callback)
+        fit = self.solve(self.model, self.data, options)
+        return replace(fit, history=history + fit.history)
 
     @public
     def sample(self, count: int, seed: int = 0) -> dict[str, Tensor]:
@@ -108,9 +111,7 @@ class Fit(ABC):
         check_seed(seed)
         with isolated(seed):
             structure = structure_of(self.model, self.data)
-            draws = [draw(self.model, self.guide, self.data, structure) for _ in range(count)]
-        latent = [name for name, site in structure.sites.items() if not site.observed]
-        return {name: torch.stack([values[name] for values in draws]) for name in latent}
+            return sample_latents(self.model, self.guide, self.data, structure, count)
 
     def class_probs(self) -> list[np.ndarray]:
         """For each image, the (N, K) probability of each category or, without any, each region."""
@@ -137,14 +138,16 @@ class Fit(ABC):
 
     @abstractmethod
     def diagnose(self, seed: int = 0) -> Any:
-        """Check the fit, and say in plain sentences what to try next. Returns a `Diagnosis`."""
+        """Check the fit, and say which setting to change, and which way. Returns a `Diagnosis`."""
 
     @abstractmethod
     def to_arviz(self, draws: int = 100, seed: int = 0) -> Any:
         """The posterior, prior, predictions, pointwise log likelihood and data, for ArviZ.
 
-        Each of `restarts` is a chain of `draws` draws from its guide, with its labels matched to
-        this fit's. Returns an ``xarray.DataTree``.
+        The fit is one chain of `draws` draws from its guide. Any start that ends in another
+        segmentation with about the same ELBO is a further chain, with its labels matched.
+        ``arviz.loo`` and ``arviz.compare`` need at least 25 draws, and give scores that do not
+        depend on the weight of the data. Returns an ``xarray.DataTree``.
         """
 
     @abstractmethod

@@ -3,18 +3,20 @@
 import math
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from dpyseg.analysis.arviz_export import to_arviz
-from dpyseg.analysis.diagnosis import Diagnosis
+from dpyseg.analysis.arviz_export import check_export, to_arviz
+from dpyseg.analysis.findings import Diagnosis
 from dpyseg.analysis.held_out import HIDDEN_SHARE
 from dpyseg.analysis.rlda import (
     diagnose_topics,
     layers_of,
     mixtures_of,
     perplexity,
+    score_documents,
     topic_dimensions,
 )
 from dpyseg.analysis.tables import fit_table
@@ -74,8 +76,9 @@ class TopicFit(Fit):
     @public
     def to_arviz(self, draws: int = 100, seed: int = 0) -> Any:
         """As for any fit, with the first 256 documents standing for the corpus."""
+        check_export(draws, seed)
         few = replace(self, data=self.data.select(slice(ARVIZ_DOCUMENTS)))
-        return to_arviz([few], draws, seed, topic_dimensions(few))
+        return to_arviz([few], draws, seed, topic_dimensions(few), partial(score_documents, few))
 
     @public
     def held_out_score(self, histogram: str = "tokens", seed: int = 0) -> float:
