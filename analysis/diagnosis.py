@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from dpyseg.analysis.findings import Advice, Diagnosis, Finding
+from dpyseg.analysis.findings import Advice, Diagnosis, Direction, Finding
 from dpyseg.analysis.importance import log_importance_weights, pareto_k
 from dpyseg.analysis.modes import agreement, alternatives, search_noise
 from dpyseg.analysis.predictive import fitted_structure
@@ -22,26 +22,16 @@ from dpyseg.models.tracing.structure import Structure
 IMPORTANCE_DRAWS = 200
 LEAST_WEIGHT, MOST_WEIGHT = 0.1, 1.5  # of counts, over what their scatter makes them worth
 OVERDISPERSED = 2.0  # scatter, over that of replicates
-REPLICATED_ROWS = 2000  # of counts: enough for their scatter
-COUNT_REPLICATES, VALUE_REPLICATES = 10, 100
-MOST_EXCESS = 1.5  # of a statistic of the values, over the median of its replicates
-#: For each of `value_statistics`, what an excess means and what to try.
-VALUE_FAULTS = (
-    (
-        "variance",
-        "scatter too widely",
-        Advice("likelihoods", "raise", "Raise the spread of their entry in likelihoods."),
-    ),
-    (
-        "kurtosis",
-        "have heavier tails",
-        Advice("likelihoods", "set", "Set their entry in likelihoods to a Student-t."),
-    ),
-    (
-        "shared variance",
-        "have correlated columns",
-        Advice("likelihoods", "set", 'Set their entry in likelihoods to Gaussian("full").'),
-    ),
+#: How many rows to replicate, and the fewest and most replicates of a table that this may take.
+COUNT_ROWS, COUNT_REPLICATES = 2000, (1, 10)
+VALUE_ROWS, VALUE_REPLICATES = 20_000, (20, 100)
+#: For each of `value_statistics`: the most that it may be, over the median of its replicates, what
+#: more means, and what to do to the entry in likelihoods. Real values always have somewhat heavier
+#: tails than a Gaussian, and a Student-t does not segment those better.
+VALUE_FAULTS: tuple[tuple[str, float, str, Direction, str], ...] = (
+    ("variance", 1.5, "scatter too widely", "raise", "Raise the spread of {}."),
+    ("kurtosis", 2.5, "have heavier tails", "set", "Set {} to a Student-t."),
+    ("shared variance", 1.5, "have correlated columns", "set", 'Set {} to Gaussian("full").'),
 )
 
 
@@ -110,7 +100,7 @@ def restarts_finding(fit: Fit, modes: Sequence[Fit]) -> Finding:
 
 def _histograms(fit: Fit, seed: int) -> list[Finding]:
     """How much more the counts scatter in their classes than replicates, against their weight."""
-    scatter, count = {}, min(-(-REPLICATED_ROWS // fit.data.size), COUNT_REPLICATES)
+    scatter, count = {}, int(np.clip(COUNT_ROWS // fit.data.size, *COUNT_REPLICATES))
     for name, draws in replicated(fit, "counts", count, seed).items():
         tables = [table for images in draws for table in images]
         observed = np.array([count_scatter(table, table.observed) for table in tables])
@@ -133,18 +123,19 @@ def _histograms(fit: Fit, seed: int) -> list[Finding]:
 
 def _values(fit: Fit, seed: int) -> list[Finding]:
     """Whether the values lie about their classes' means as replicates do."""
-    tables, faults = replicated(fit, "values", VALUE_REPLICATES, seed), []
+    count = int(np.clip(VALUE_ROWS // fit.data.size, *VALUE_REPLICATES))
+    tables, faults = replicated(fit, "values", count, seed), []
     for name, draws in tables.items():
         observed = np.array([value_statistics(own, [t.observed for t in own]) for own in draws])
         drawn = np.array([value_statistics(own, [t.replicate for t in own]) for own in draws])
         found = np.median(observed, 0)
         ratios, clear = found / np.median(drawn, 0).clip(min=1e-12), found > drawn.max(0)
-        for ratio, beyond, (statistic, fault, advice) in zip(
-            ratios, clear, VALUE_FAULTS, strict=True
-        ):
-            if beyond and ratio > MOST_EXCESS:
+        for ratio, beyond, row in zip(ratios, clear, VALUE_FAULTS, strict=True):
+            statistic, limit, fault, direction, remedy = row
+            if beyond and ratio > limit:
                 measure = f"{ratio:.1f} times the {statistic} of the model's replicates"
                 fault = f"Within classes the {name} values {fault}: {measure}."
+                advice = Advice("likelihoods", direction, remedy.format(f"likelihoods[{name!r}]"))
                 faults.append(Finding.problem("values", fault, advice))
     if faults:
         return [replace(faults[0], message=" ".join(each.message for each in faults))]

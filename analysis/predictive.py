@@ -99,8 +99,19 @@ class Table:
         draws, rows = mask.nonzero().T
         classes, areas = self.classes(labels)[draws, rows], self.density.measurement.areas
         parameters = {name: x[draws, classes] for name, x in self.parameters.items()}
-        new = self.density.likelihood.draw(parameters, self.observed[rows], areas[rows]).float()
+        likelihood, like = self.density.likelihood, self.observed[rows]
+        if type(likelihood).draw is Appearance.draw and like.is_cpu:
+            new = _multinomial(like.sum(1), parameters["appearance"])
+        else:
+            new = likelihood.draw(parameters, like, areas[rows]).float()
         return new.unflatten(0, labels.shape) if chosen is None else new
+
+
+def _multinomial(totals: Tensor, probs: Tensor) -> Tensor:
+    """As `draw_counts`, but in NumPy. Replicates are much of an export's time, and it is faster."""
+    rng, shares = np.random.default_rng(int(torch.randint(2**62, ()))), probs.double().numpy()
+    counts = rng.multinomial(totals.round().long().numpy(), shares / shares.sum(1, keepdims=True))
+    return torch.from_numpy(counts).float()
 
 
 @dataclass(frozen=True, eq=False)

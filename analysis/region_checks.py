@@ -14,7 +14,7 @@ from dpyseg.models.borders import Borders
 from dpyseg.models.tracing.structure import ImageStructure, Structure
 from dpyseg.preprocessing import Scene
 
-MOST_TAIL_MASS = 0.01
+MOST_IN_LAST = 0.01
 MOST_IN_ONE = 0.99  # of the superpixels
 STRUCTURED = 0.6  # Geary's C, which is 1 for noise and 0 where neighbours are alike
 MOST_SPECKS, FEWEST_SPECKS = 0.04, 8  # as a share of the superpixels, and as a number
@@ -32,12 +32,17 @@ def truncation_finding(fit: Fit) -> Finding:
         tables["category_truncation"] = ("category", [np.concatenate(fit.class_probs())])
     masses = []
     for setting, (kind, probs) in tables.items():
-        mass = max(own[:, -1].mean() for own in probs)
+        mass = max(map(_in_last, probs))
         masses.append(f"the last {kind} holds {mass:.1%} of the superpixels")
-        if mass > MOST_TAIL_MASS:
+        if mass > MOST_IN_LAST:
             fault = f"{masses[-1].capitalize()}."
             return Finding.problem("truncation", fault, Advice.to("raise", setting))
     return Finding("truncation", "ok", f"There is room left: {', and '.join(masses)}.")
+
+
+def _in_last(probs: np.ndarray) -> float:
+    """By the likeliest class, since weak evidence leaves some probability on every class."""
+    return float(np.mean(probs.argmax(1) == probs.shape[1] - 1))
 
 
 def region_findings(fit: Fit, structure: Structure) -> Iterator[Finding]:
@@ -101,9 +106,12 @@ class _Regions:
         return np.not_equal(*self.probs.argmax(1)[self.scene.graph.edges.T])
 
     def _is_structured(self) -> bool:
-        """Whether neighbours are much more alike than any two superpixels are."""
+        """Whether it has strong contours, or neighbours much more alike than other pairs are."""
+        graph = self.scene.graph
+        if graph.relative_lengths @ (graph.contours > STRONG) >= LEAST_LENGTH:
+            return True
         visible, sites = visible_rows(self.scene), measured_sites(self.structure, self.image)
-        edges = self.scene.graph.edges[visible[self.scene.graph.edges].all(1)]
+        edges = graph.edges[visible[graph.edges].all(1)]
         if not sites or len(edges) < LEAST_LENGTH:
             return False
         tables = [site.value.cpu() for site in sites.values()]
@@ -125,19 +133,31 @@ class _Regions:
         return None
 
     def _finer(self) -> Advice:
-        if self.probs[:, -1].mean() > MOST_TAIL_MASS:
+        if _in_last(self.probs) > MOST_IN_LAST:
             return Advice.to("raise", "truncation")
-        return self._borders_advice("lower") or Advice.to("raise", "detail")
+        if advice := self._borders_advice("lower"):
+            return advice
+        sites = measured_sites(self.structure, self.image).values()
+        if any(site.prior.weight != 1 for site in sites):
+            return Advice.to("raise", "detail")
+        # The data counts in full already, so a prior is what outweighs it.
+        name = "appearance" if self.scene.counts else "likelihoods"
+        weaker = Advice(name, "lower", f"Lower the concentration of the prior in {name}.")
+        return self._spatial_advice() or weaker
 
     def _coarser(self) -> Advice:
         return self._borders_advice("raise") or Advice.to("lower", "detail")
 
     def _smoother(self) -> Advice:
-        if self.scene.graph.contours.any():
-            return self._coarser()
-        if not self.image.basis:
-            return Advice.to("set", "label_terms", "=[Potts()], or raise its strength")
-        if self.image.basis.noise.mean() > ROUGH:
+        return self._borders_advice("raise") or self._spatial_advice() or self._coarser()
+
+    def _spatial_advice(self) -> Advice | None:
+        """If the prior does little to hold neighbours together."""
+        if self.image.basis and self.image.basis.noise.mean() > ROUGH:
             sentence = "Raise the reach of the kernel: a larger length_scale, or a smaller decay."
             return Advice("kernel", "raise", sentence)
-        return self._coarser()
+        if self.image.basis or self.image.borders:
+            return None
+        if self.image.cuts:
+            return Advice("label_terms", "raise", "Raise the strength of Potts in label_terms.")
+        return Advice.to("set", "label_terms", "=[Potts()]")

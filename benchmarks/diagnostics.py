@@ -5,12 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from pyro import distributions as dist
 from shared import bsds_examples, bsds_parser, print_table
+from torch import Tensor
 
 import dpyseg
 from dpyseg.analysis.findings import Finding
 from dpyseg.analysis.metrics import Overlaps
-from dpyseg.models import DPY, Borders, Matern
+from dpyseg.models import DPY, Borders, Gaussian, Likelihood, Matern
+from dpyseg.preprocessing import Colour, Mean
 
 STEP = 4  # the factor by which advice is followed
 #: Each declaration, with the options of its fit. All but the first are set wrongly on purpose.
@@ -28,6 +31,17 @@ SETTINGS: dict[str, tuple[DPY, dict[str, Any]]] = {
 }
 
 
+class StudentT(Likelihood):
+    def priors(self, x: Tensor) -> dict[str, Any]:
+        return {
+            "loc": dist.Normal(x.mean(0), x.std(0)),
+            "scale": dist.LogNormal(x.std(0).log() - 1, 1),
+        }
+
+    def density(self, loc: Tensor, scale: Tensor) -> Any:  # type: ignore[override]
+        return dist.StudentT(4.0, loc, scale)
+
+
 def followed(fit: Any, finding: Finding) -> tuple[DPY, dict[str, Any]]:
     """The declaration and options that a finding asks for."""
     model, options = fit.declared, {"steps": fit.options.steps}
@@ -41,6 +55,10 @@ def followed(fit: Any, finding: Finding) -> tuple[DPY, dict[str, Any]]:
             return replace(model, detail=model.detail * factor), options
         case "truncation", _:
             return replace(model, truncation=model.truncation * STEP), options
+        case "likelihoods", "set" if "Student" not in finding.message:
+            return replace(model, likelihoods={"mean_colour": Gaussian("full")}), options
+        case "likelihoods", "set":
+            return replace(model, likelihoods={"mean_colour": StudentT()}), options
         case "borders", "set":
             return replace(model, borders=Borders()), options
         case "borders", _:
@@ -79,6 +97,8 @@ def main() -> None:
         data = dpyseg.preprocess(path)
         people = [Overlaps.of(data[0].graph.index, truth) for truth in truths]
         fits = {name: dpyseg.fit(model, data, **own) for name, (model, own) in SETTINGS.items()}
+        means = dpyseg.preprocess(path, features=[Mean(Colour())])
+        fits["Mean(Colour()) alone"] = dpyseg.fit(DPY(), means)
         measured = {name: measure(fit, people) for name, fit in fits.items()}
         average = np.mean([*measured.values()], 0)
         for name, fit in fits.items():
@@ -93,7 +113,7 @@ def main() -> None:
             for finding in diagnosis.problems:
                 if (advice := (finding.setting, finding.direction)) not in gains:
                     model, given = followed(fit, finding)
-                    gains[advice] = measure(dpyseg.fit(model, data, **given), people) - own
+                    gains[advice] = measure(dpyseg.fit(model, fit.data, **given), people) - own
                 found[finding.check, "followed"].append((number, gains[advice]))
             if gains:
                 found["any", "followed"].append((number, next(iter(gains.values()))))
@@ -109,7 +129,8 @@ def main() -> None:
             for name, own in scores.items()
         ),
     )
-    checks = ["truncation", "histograms", "sizes", "contours", "convergence", "restarts", "any"]
+    checks = ["truncation", "histograms", "sizes", "contours", "values", "convergence"]
+    checks += ["restarts", "any"]
     columns = [("ok", 0, 3), ("problem", 0, 3), ("problem", 1, 2)]
     columns += [("followed", 0, 3), ("followed", 1, 2)]
     header = ["Check", "Fits that fail", "Covering if passed", "Covering if failed", "VI if failed"]

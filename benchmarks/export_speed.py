@@ -7,7 +7,7 @@ import numpy as np
 from shared import bsds_images, bsds_parser, print_table
 
 import dpyseg
-from dpyseg.models import DPY, HPY, Matern, MultiImageDPY, PottsMixture
+from dpyseg.models import DPY, HPY, Matern, MultiImageDPY, PottsMixture, ThesisDPY
 
 MODELS = {
     "DPY()": DPY(),
@@ -15,6 +15,7 @@ MODELS = {
     "HPY()": HPY(),
     "MultiImageDPY()": MultiImageDPY(),
     "PottsMixture()": PottsMixture(),
+    "ThesisDPY()": ThesisDPY(),
 }
 
 

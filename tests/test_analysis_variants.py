@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
+import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ from scipy import stats
 import dpyseg
 from dpyseg import plots
 from dpyseg.analysis import held_out
+from dpyseg.analysis.arviz_export import to_arviz
 from dpyseg.analysis.diagnosis import _histograms, _values
 from dpyseg.analysis.importance import log_importance_weights
 from dpyseg.analysis.predictive import replays
+from dpyseg.analysis.scoring import score_replays
 from dpyseg.models import (
     DPY,
     HPY,
@@ -93,12 +96,11 @@ VARIANTS = {
 
 
 @cache
-def fitted(name):
-    """From the truth, with the switched labels as a second start."""
+def fitted(name, switched=False):
+    """From the truth, or from the truth with its labels switched."""
     model, data = VARIANTS[name]
     truth = [halves(*scene.graph.index.shape).ravel() for scene in data]
-    first, second = (dpyseg.fit(model, data, init=x) for x in (truth, [1 - x for x in truth]))
-    return replace(first, other_starts=[(second.params, second.history)])
+    return dpyseg.fit(model, data, init=[1 - x for x in truth] if switched else truth)
 
 
 def from_truth(data, **settings):
@@ -112,8 +114,7 @@ def replace_values(x):
 
 @pytest.fixture(autouse=True)
 def _few_draws(monkeypatch):
-    monkeypatch.setattr("dpyseg.analysis.diagnosis.DRAWS", 20)
-    monkeypatch.setattr("dpyseg.analysis.diagnosis.VALUE_REPLICATES", 15)
+    monkeypatch.setattr("dpyseg.analysis.diagnosis.VALUE_REPLICATES", (15, 15))
     monkeypatch.setattr(held_out, "DRAWS", 20)
     yield
     plt.close("all")
@@ -126,20 +127,21 @@ def test_each_variant_is_diagnosed_scored_and_exported(name):
     status = {finding.check: finding.status for finding in fit.diagnose().findings}
     assert status.get("values") == ("ok" if scene.values else None)
     assert status.get("histograms") == ("ok" if scene.counts else None)
-    assert (status["sizes"] == "not checked") == (name in ("known", "potts"))
+    assert status["sizes"] == "ok"
 
     table = "bands" if scene.values else "photons"
     truth = stats.norm.entropy() if scene.values else stats.poisson.entropy([8, 40]).mean()
     assert -3 * truth - 2.5 < fit.held_out_score(table) < -3 * truth + 1
 
-    exported = fit.to_arviz(draws=12)
-    posterior, observed = exported.posterior, exported.observed_data
+    exported = to_arviz([fit, fitted(name, switched=True)], 15, 0)
+    posterior, observed = exported.posterior, exported.constant_data
     assert not any("label" in variable for variable in observed)
     assert (prefix + "labels" in exported.prior) == (name not in ("known", "potts"))
-    pointwise = exported.log_likelihood["measurements" if scene.values else "counts"]
-    assert pointwise.shape == (2, 12, fit.data.size)
-    assert name == "mixed" or pointwise.median() == pytest.approx(-3 * truth, abs=1.5)
-    predicted = exported.posterior_predictive[prefix + table].median(("chain", "draw"))
+    scores = az.loo(exported, pointwise=True).elpd_i
+    assert len(scores) == fit.data.size * (2 if name == "poisson" else 1)
+    assert name == "mixed" or scores[-48:].median() == pytest.approx(-3 * truth, abs=1.5)
+    assert 0.3 < az.loo_pit(exported)["measurements" if scene.values else "counts"].mean() < 0.7
+    predicted = exported.predictions[prefix + table].median(("chain", "draw"))
     assert predicted.dims == (f"{prefix}superpixel", table + ("_column", "_word")[not scene.values])
     assert np.corrcoef(predicted.values.ravel(), scene.measurements[table].ravel())[0, 1] > 0.85
 
@@ -162,6 +164,18 @@ def test_the_true_likelihood_predicts_best_and_the_check_names_the_fault(noise, 
     assert (table[0].name, table.unit) == (best, "superpixel")
     assert fault in _values(fits["diagonal"], 0)[0].message
     assert _values(fits[best], 0)[0].status == "ok"
+    assert az.compare({name: fit.to_arviz(30) for name, fit in fits.items()}).index[0] == best
+
+
+def test_values_that_scatter_too_widely_need_more_spread():
+    def fit_with(spread):
+        return from_truth(VALUES, likelihoods={"bands": Gaussian("diagonal", spread, 500.0)})
+
+    narrow, wider = fit_with(0.03), fit_with(0.12)
+    finding = _values(narrow, 0)[0]
+    assert (finding.setting, finding.direction) == ("likelihoods", "raise")
+    assert "spread" in finding.message and _values(wider, 0)[0].status == "ok"
+    assert wider.held_out_score("bands") > narrow.held_out_score("bands") + 0.3
 
 
 def test_overdispersed_totals_are_a_fault_of_poisson_counts_only():
@@ -205,7 +219,7 @@ def test_superpixels_that_are_already_hidden_are_not_scored_checked_or_exported(
     fit = from_truth(Data([replace(VALUES[0], values={"bands": junk}, visible=visible)]))
     assert fit.held_out_score("bands") > -7
     assert _values(fit, 0)[0].status == "ok"
-    assert len(replays(fit, 1, 0)[0].pointwise()) == visible.sum()
+    assert fit.to_arviz(2).log_likelihood.sizes["observation"] == visible.sum()
     with pytest.raises(ValueError, match="different superpixels of 'bands'"):
         dpyseg.compare({"some": fit, "all": from_truth(replace_values(junk))})
 
@@ -249,7 +263,8 @@ def test_the_pointwise_likelihood_sums_a_label_out_given_its_neighbours():
         cuts = costs @ np.not_equal(*changed.numpy()[graph.edges.T])
         joint.append(labels.prior.log_prob(changed)[11] - cuts)
     expected = torch.stack(joint).log_softmax(0) + bands.prior.by_class(bands.value)[11]
-    assert replay.pointwise()[11].item() == pytest.approx(expected.logsumexp(0).item(), abs=1e-4)
+    score = score_replays([replay], fit.data).scores[0, 11].item()
+    assert score == pytest.approx(expected.logsumexp(0).item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("likelihood", [Gaussian(), Gaussian("full"), Poisson()])

@@ -276,8 +276,8 @@ def test_compare_marks_a_kernel_that_reads_the_contours_again(fit):
 
 def test_the_export_and_the_checks_cover_the_borders(fit):
     exported = fit.to_arviz(draws=5)
-    assert exported.observed_data["borders"].values == pytest.approx(strengths_of(DATA[0].graph))
-    assert exported.posterior_predictive["borders"].dims == ("chain", "draw", "border")
+    assert exported.constant_data["borders"].values == pytest.approx(strengths_of(DATA[0].graph))
+    assert exported.predictions["borders"].dims == ("chain", "draw", "border")
     assert "labels" in exported.prior
     assert fit.diagnose()["sizes"].status == "ok"
 

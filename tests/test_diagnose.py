@@ -1,20 +1,33 @@
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from brute_force import Posterior
-from planted import halves, painted
+from planted import halves, outlined, painted
 from test_declared_model import mixture
 
 import dpyseg
 from dpyseg.analysis.importance import pareto_k
+from dpyseg.analysis.metrics import adjusted_rand
 from dpyseg.guides import DPYGuide, ThesisGuide
-from dpyseg.models import DPY, HPY, Appearance, MultiImageDPY, SquaredExponential
+from dpyseg.models import (
+    DPY,
+    HPY,
+    Appearance,
+    Borders,
+    MultiImageDPY,
+    Potts,
+    PottsMixture,
+    SquaredExponential,
+)
+from dpyseg.preprocessing import Data
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
 MODEL = DPY(kernel=SquaredExponential(), detail=None, truncation=8)
-DATA = painted(np.arange(12).repeat(10).reshape(12, 10) // 4, total=20)
+THIRDS = np.arange(12).repeat(10).reshape(12, 10) // 4
+DATA = painted(THIRDS, total=20)
 
 
 @pytest.fixture(scope="module")
@@ -23,14 +36,13 @@ def good():
 
 
 def problems(diagnosis):
-    return {finding.check for finding in diagnosis.findings if finding.status == "problem"}
+    return {finding.check for finding in diagnosis.problems}
 
 
 def test_a_good_fit_of_planted_data_passes_whatever_its_pareto_k(good):
     diagnosis = good.diagnose()
     assert diagnosis.ok, diagnosis
-    assert replace(diagnosis, importance=replace(diagnosis.importance, status="problem")).ok
-    assert "Pareto k" in repr(diagnosis)
+    assert diagnosis["importance"].status == "problem" and diagnosis.ok
     assert diagnosis._repr_html_().count("<tr>") == 7
 
 
@@ -41,27 +53,118 @@ def test_good_hierarchical_fits_have_no_problems(model):
     assert not problems(dpyseg.fit(model, DATA).diagnose())
 
 
-def test_a_fit_that_was_stopped_early_is_flagged():
-    diagnosis = dpyseg.fit(MODEL, DATA, steps=2).diagnose()
-    assert not diagnosis.ok
-    assert "Raise steps" in diagnosis["convergence"].message
-    assert (
-        "Lower tolerance"
-        in replace(dpyseg.fit(MODEL, DATA, steps=1), converged=True)
-        .diagnose()["convergence"]
-        .message
-    )
+NOISY = painted(THIRDS, total=7, purity=0.4)
+LIGHT = {"detail": None, "truncation": 8, "appearance": Appearance(1.0)}
+OUTLINED = outlined(THIRDS, total=3, purity=0.3)
+PHOTO = DPY(kernel=MODEL.kernel, truncation=8)
 
 
-def test_too_low_a_truncation_is_flagged():
-    diagnosis = dpyseg.fit(replace(MODEL, truncation=2), DATA).diagnose()
-    assert {"truncation", "histograms"} <= problems(diagnosis)
-    assert (
-        "category_truncation"
-        in dpyseg.fit(HPY(detail=None, category_truncation=2), DATA)
-        .diagnose()["truncation"]
-        .message
-    )
+def clumped(data, times):
+    """Each word comes several times over, as the pixels of a superpixel do."""
+    return data.with_measurements([{"colour": times * data[0].counts["colour"]}])
+
+
+def followed(model, finding):
+    """The model that a finding asks for."""
+    factor = {"raise": 4, "lower": 1 / 4}.get(finding.direction)
+    match finding.setting, finding.direction:
+        case "borders", "set":
+            return replace(model, borders=Borders())
+        case "borders", direction:
+            shift = float(re.search(r"by ([\d.]+)\.", finding.message)[1])
+            own, shift = model.borders, shift if direction == "raise" else -shift
+            return replace(model, borders=Borders(own.inside + shift, own.between + shift))
+        case "kernel", _:
+            return replace(model, kernel=SquaredExponential(factor**2 * model.kernel.length_scale))
+        case "label_terms", "set":
+            return replace(model, label_terms=[Potts()])
+        case "label_terms", _:
+            return replace(model, label_terms=[Potts(factor * model.label_terms[0].strength)])
+        case "appearance", _:
+            return replace(model, appearance=Appearance(factor**4 * model.appearance.concentration))
+        case name, _:
+            return replace(model, **{name: factor * getattr(model, name)})
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "check", "advice"),
+    [
+        (replace(MODEL, truncation=2), DATA, "truncation", "raise truncation"),
+        (replace(MODEL, truncation=1), DATA, "sizes", "raise truncation"),
+        (HPY(detail=None, category_truncation=2), DATA, "truncation", "raise category_truncation"),
+        (replace(PHOTO, detail=0.06), DATA, "sizes", "raise detail"),
+        (
+            replace(PHOTO, detail=0.05),
+            clumped(painted(THIRDS, total=4), 9),
+            "histograms",
+            "raise detail",
+        ),
+        (
+            replace(PHOTO, detail=6),
+            clumped(painted(THIRDS, total=4), 9),
+            "histograms",
+            "lower detail",
+        ),
+        (replace(PHOTO, borders=Borders(-5, 13)), OUTLINED, "sizes", "lower borders"),
+        (replace(PHOTO, borders=Borders(-5, 13)), OUTLINED, "contours", "lower borders"),
+        (replace(PHOTO, borders=Borders(-12, 6)), OUTLINED, "sizes", "raise borders"),
+        (replace(PHOTO, borders=None, detail=0.1), OUTLINED, "contours", "set borders"),
+        (DPY(kernel=SquaredExponential(0.02), **LIGHT), NOISY, "sizes", "raise kernel"),
+        (HPY(**LIGHT), NOISY, "sizes", "set label_terms"),
+        (PottsMixture(label_terms=[Potts(0.1)], **LIGHT), NOISY, "sizes", "raise label_terms"),
+        (replace(MODEL, appearance=Appearance(5e4)), DATA, "sizes", "lower appearance"),
+    ],
+)
+def test_following_the_advice_gives_better_segments(model, data, check, advice):
+    def quality(fit):
+        return adjusted_rand(fit.class_probs()[0].argmax(1), THIRDS.ravel())
+
+    fit = dpyseg.fit(model, data)
+    diagnosis = fit.diagnose()
+    finding = diagnosis[check]
+    assert not diagnosis.ok and finding in diagnosis.problems
+    assert f"{finding.direction} {finding.setting}" == advice
+    assert finding.setting in finding.message and finding.direction in finding.message.lower()
+    assert quality(dpyseg.fit(followed(model, finding), data)) > quality(fit) + 0.05
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [({"steps": 2}, "raise steps"), ({"tolerance": 100.0}, "lower tolerance")],
+)
+def test_following_the_advice_on_convergence_gives_a_higher_elbo(options, advice):
+    fit = dpyseg.fit(MODEL, DATA, init="kmeans", **options)
+    finding = fit.diagnose()["convergence"]
+    assert f"{finding.direction} {finding.setting}" == advice
+    better = dpyseg.fit(MODEL, DATA, init="kmeans")
+    assert better.elbo > fit.elbo + 5 and better.diagnose()["convergence"].status == "ok"
+
+
+def test_a_start_that_ends_higher_is_recommended(good):
+    stuck = dpyseg.fit(MODEL, DATA, init=(THIRDS > 0).ravel().astype(int), steps=1)
+    stuck = replace(stuck, other_starts=[(good.params, good.history)])
+    assert stuck.diagnose()["restarts"].setting == "init"
+    best = max(stuck.restarts, key=lambda each: each.elbo)
+    assert dpyseg.fit(MODEL, DATA, init=best.params).elbo > stuck.elbo + 50
+
+
+def test_one_region_is_a_fault_of_a_photograph_and_not_of_noise(photo_data):
+    fit = dpyseg.fit(DPY(borders=None, detail=0.05), photo_data)
+    assert len(np.unique(fit.assignments[0])) == 1
+    assert problems(fit.diagnose()) >= {"sizes", "histograms", "contours"}
+    noise = dpyseg.fit(MODEL, painted(0 * THIRDS))
+    assert len(np.unique(noise.assignments[0])) == 1 and noise.diagnose().ok
+
+
+def test_the_default_passes_on_a_photograph(photo_data):
+    diagnosis = dpyseg.fit(DPY(), photo_data).diagnose()
+    assert diagnosis.ok, diagnosis
+
+
+def test_a_finding_names_the_image_that_fails():
+    data = Data([painted(0 * THIRDS)[0], DATA[0]])
+    message = dpyseg.fit(replace(MODEL, truncation=1), data).diagnose()["sizes"].message
+    assert message.startswith("1 of 2 images fail. Image 1: One region")
 
 
 def test_heavy_tailed_importance_weights_are_flagged_apart():
@@ -80,26 +183,7 @@ def test_pareto_k_recovers_a_known_tail(shape):
     assert pareto_k(-shape * torch.rand(50_000).double().log()) == pytest.approx(shape, abs=0.2)
 
 
-def test_starts_that_disagree_are_flagged(good):
-    rival = replace(good, responsibilities=[np.eye(8)[halves(12, 10).ravel()]])
-    doubtful = replace(good)
-    vars(doubtful)["restarts"] = [good, rival]
-    assert problems(doubtful.diagnose()) == {"restarts"}
-
-
-def test_sizes_that_the_prior_cannot_make_are_flagged():
-    class Even(dpyseg.models.PitmanYor):
-        def thresholds(self, count, name):
-            return dpyseg.models.distributions.ProbitBeta(
-                torch.distributions.Beta(torch.full((count,), 1e3), 7e3)
-            )
-
-    model = DPY(kernel=dpyseg.models.Independent(), sticks=Even(), detail=None, truncation=12)
-    assert "sizes" in problems(dpyseg.fit(model, painted(halves(10, 12), total=40)).diagnose())
-
-
 def test_what_cannot_be_checked_is_no_all_clear():
-    assert not dpyseg.fit(MODEL, DATA, init="kmeans").diagnose().ok
     diagnosis = dpyseg.fit(mixture, painted(halves(4, 6), words=4), steps=60).diagnose()
     assert not diagnosis.ok
     assert diagnosis["histograms"].status == diagnosis.importance.status == "not checked"

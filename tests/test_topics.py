@@ -2,7 +2,9 @@
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
+import arviz as az
 import numpy as np
 import pyro
 import pytest
@@ -231,9 +233,19 @@ def test_a_fit_compares_saves_and_exports(planted, tmp_path):
     exported = loaded.to_arviz(draws=4)
     assert exported.posterior["mixtures"].dims == ("chain", "draw", "document", "topic1")
     assert exported.log_likelihood["counts"].shape == (1, 4, 256)
-    assert (
-        exported.posterior_predictive["tokens"].sum(("position1", "position0", "word")) == 64
-    ).all()
+    assert (exported.predictions["tokens"].sum(("position1", "position0", "word")) == 64).all()
+
+
+@pytest.mark.filterwarnings("ignore:Estimated shape")
+def test_arviz_ranks_and_checks_topic_models_without_arguments(planted):
+    model, corpus, _ = planted
+    models = {"right": model, "flat": RLDA(1)}
+    exported = {name: dpyseg.fit(own, corpus).to_arviz(30) for name, own in models.items()}
+    table = az.compare(exported)
+    assert table.loc["flat", "elpd_diff"] < -5 * table.loc["flat", "dse"]
+    pits = {name: az.loo_pit(own)["counts"].values for name, own in exported.items()}
+    extreme = {name: np.mean(abs(pit - 0.5) > 0.45) for name, pit in pits.items()}
+    assert extreme["right"] < 0.2 < 0.3 < extreme["flat"]
 
 
 def test_bad_declarations_name_their_cause(photo_data):
@@ -251,5 +263,10 @@ def test_bad_declarations_name_their_cause(photo_data):
 def test_a_fit_that_is_stuck_on_like_topics_is_flagged(planted):
     model, corpus, layers = planted
     flat = {f"topics{n}.concentration": torch.ones_like(layer) for n, layer in enumerate(layers)}
-    assert dpyseg.fit(model, corpus, init=flat).diagnose()["topics"].status == "problem"
-    assert dpyseg.fit(model, corpus).diagnose()["topics"].status == "note"
+    stuck, good = dpyseg.fit(model, corpus, init=flat), dpyseg.fit(model, corpus)
+    smooth = dpyseg.fit(replace(model, smoothing=1e4), corpus)
+    assert good.diagnose().ok
+    for fit, advice in ((stuck, ("set", "init")), (smooth, ("lower", "smoothing"))):
+        finding = fit.diagnose()["topics"]
+        assert (finding.status, finding.direction, finding.setting) == ("problem", *advice)
+        assert good.perplexity(corpus) < 0.9 * fit.perplexity(corpus)
