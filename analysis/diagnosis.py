@@ -116,7 +116,7 @@ def _histograms(fit: Fit, seed: int) -> list[Finding]:
         advice = Advice.to("lower", "detail", ", or their entry in feature_weights")
         return [Finding.problem("histograms", fault, advice)]
     if weight < LEAST_WEIGHT and spread > OVERDISPERSED:
-        fault = f"{message}, but weigh only {weight:.0%} of what that allows, and no others more."
+        fault = f"{message}, but no counts weigh over {weight:.0%} of what they are worth."
         return [Finding.problem("histograms", fault, Advice.to("raise", "detail"))]
     return [Finding("histograms", "ok", f"{message}, which their weight allows for.")]
 

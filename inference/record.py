@@ -100,7 +100,9 @@ class Fit(ABC):
         self, params: dict[str, Tensor], history: list[float], callback: Callback | None = None
     ) -> Self:
         """One of `other_starts`, run on until it converges."""
-        options = replace(self.options.for_repeat(), guide=self.guide, init=params, callback=callback)
+        options = replace(
+            self.options.for_repeat(), guide=self.guide, init=params, callback=callback
+        )
         fit = self.solve(self.model, self.data, options)
         return replace(fit, history=history + fit.history)
 

@@ -65,6 +65,7 @@ SECTIONS = {
         "docs/variants",
         "docs/cookbook",
         "docs/fitting",
+        "docs/diagnostics",
         "docs/notebooks",
     ],
     "Models": ["docs/dpy", "docs/hpy", "docs/multi-image-dpy"],

@@ -34,8 +34,8 @@ MODULES = (
 RESULTS = (
     "dpyseg.analysis.comparison.Comparison",
     "dpyseg.analysis.comparison.Row",
-    "dpyseg.analysis.diagnosis.Diagnosis",
-    "dpyseg.analysis.diagnosis.Finding",
+    "dpyseg.analysis.findings.Diagnosis",
+    "dpyseg.analysis.findings.Finding",
     "dpyseg.inference.rlda.gibbs.Chain",
 )
 #: Code in the manual that is looked up: a full name or a class, perhaps with arguments.
