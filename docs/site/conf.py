@@ -66,6 +66,7 @@ SECTIONS = {
         "docs/cookbook",
         "docs/fitting",
         "docs/studies",
+        "docs/diagnostics",
         "docs/notebooks",
     ],
     "Models": ["docs/dpy", "docs/hpy", "docs/multi-image-dpy"],
