@@ -124,7 +124,7 @@ class _Regions:
         if not self.image.borders:
             reason = "=Borders(), if the segments that you want have visible outlines"
             return Advice.to("set", "borders", reason) if self.scene.graph.contours.any() else None
-        excess = self.image.borders.prior.borders.neutral - Borders().neutral
+        excess = self.image.borders.prior.declared.neutral - Borders().neutral
         if (excess if direction == "lower" else -excess) > BORDERS_SLACK:
             sentence = (
                 f"{direction.capitalize()} inside and between of borders, by {abs(excess):.1f}."

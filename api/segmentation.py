@@ -18,9 +18,8 @@ from dpyseg.preprocessing import NO_SEGMENT, Scene, Superpixels, Watershed, prep
 from dpyseg.preprocessing.checks import check_count, check_seed
 from dpyseg.preprocessing.exclusion import lazy_property, public
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
-from dpyseg.preprocessing.superpixels.merging import connected_segments
+from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, connected_segments
 
-SMALLEST_SEGMENT = 0.003  # as a share of the image
 DRAWS = 128  # behind each calibrated summary
 PAIRS_AT_ONCE = 2**14  # in `same_segment`, each of which is compared in every draw
 RIVALS, RIVAL_GAP = 12, 0.3  # further starts, and the nats per superpixel by which one may trail

@@ -9,9 +9,12 @@ from shared import RegionScores, bsds_examples, bsds_parser
 
 import dpyseg
 from dpyseg.analysis.metrics import agreement
-from dpyseg.api.segmentation import SMALLEST_SEGMENT
 from dpyseg.models import DPY, HPY
-from dpyseg.preprocessing.superpixels.merging import connected_segments, merge_by_contour
+from dpyseg.preprocessing.superpixels.merging import (
+    SMALLEST_SEGMENT,
+    connected_segments,
+    merge_by_contour,
+)
 
 MERGE_THRESHOLDS, EMBEDDING_WEIGHT = (0.35, 0.45, 0.55, 0.65, 0.75), 0.3
 CONTOUR_THRESHOLDS = (0.23, 0.36)

@@ -263,8 +263,8 @@ class Model(ABC):
     def observe_label_terms(self, prefix: str, scene: Scene, labels: Tensor, plate: Any) -> None:
         """Observe the borders too. Call this after the plate of superpixels has been left."""
         if self.borders and scene.graph.contours.any():
-            borders = self.borders.at(self.detail)
-            density = BorderConditional(borders, scene.graph, labels, prefix + "labels")
+            source = prefix + "labels"
+            density = BorderConditional(self.borders, scene.graph, labels, source, self.detail)
             strengths = torch.from_numpy(strengths_of(scene.graph)).float().to(scene.device)
             with pyro.plate(prefix + "all_borders", len(strengths), dim=-1):
                 pyro.sample(prefix + "borders", density, obs=strengths)

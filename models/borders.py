@@ -87,8 +87,16 @@ class BorderConditional(LazyDistribution):
 
     support = constraints.real
 
-    def __init__(self, borders: Borders, graph: Graph, labels: Tensor, source: str) -> None:
-        self.borders, self.graph, self.labels, self.source = borders, graph, labels, source
+    def __init__(
+        self,
+        borders: Borders,
+        graph: Graph,
+        labels: Tensor,
+        source: str,
+        detail: float | None = None,
+    ) -> None:
+        self.declared, self.borders = borders, borders.at(detail)
+        self.graph, self.labels, self.source = graph, labels, source
         self.ends = torch.from_numpy(graph.edges).to(labels.device).T
         self._guide = _enumerated_factor(labels)
         self._enumerated = self._guide is not None or labels.shape[-1] != len(graph)

@@ -16,10 +16,14 @@ from dpyseg.models.borders import USUAL_DETAIL
 from dpyseg.models.tracing.structure import ImageStructure, Structure
 from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.superpixels.merging import by_area, connected_segments, merge_by_contour
+from dpyseg.preprocessing.superpixels.merging import (
+    SMALLEST_SEGMENT,
+    by_area,
+    connected_segments,
+    merge_by_contour,
+)
 
 CONTOUR_THRESHOLDS = (0.23, 0.29, 0.36)  # at the usual detail
-SMALLEST_REGION = 0.003  # as a share of the image
 MOST_CLUSTERS = 24
 PARTITIONS = 2  # starts, of those that the collapsed ELBO likes best
 STRATEGIES = ("auto", "contours", "appearance", "kmeans")
@@ -55,7 +59,7 @@ class Labelling:
 def contour_starts(graph: Graph, most: int, thresholds: tuple[float, ...]) -> list[np.ndarray]:
     """Regions left by merging across contours weaker than each threshold, the largest first."""
     cuts = merge_by_contour(graph, thresholds)
-    return [_at_most(graph, labels, SMALLEST_REGION, most) for labels in cuts]
+    return [_at_most(graph, labels, SMALLEST_SEGMENT, most) for labels in cuts]
 
 
 def _at_most(graph: Graph, labels: np.ndarray, smallest: float, most: int) -> np.ndarray:

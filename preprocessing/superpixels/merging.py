@@ -5,6 +5,8 @@ import numpy as np
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.superpixels.regions import Regions, merge_pieces, merge_weakest
 
+SMALLEST_SEGMENT = 0.003  # as a share of the image
+
 
 def merge_by_contour(
     graph: Graph, thresholds: tuple[float, ...], descriptors: np.ndarray | None = None
