@@ -78,7 +78,7 @@ class Segmentation:
 
     @lazy_property
     def boundary_probability(self) -> np.ndarray:
-        """(H, W): on the borders between superpixels, the calibrated chance of a boundary."""
+        """(H, W): on the borders between superpixels, the share of draws with a boundary."""
         scene = self.fit.data[0]
         times = sum(borders(scene.graph.spread(draw)).astype(np.float32) for draw in self._draws)
         return scene.place(np.asarray(times) / len(self._draws), 0)

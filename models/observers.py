@@ -10,10 +10,11 @@ from dpyseg.preprocessing.checks import make_plain
 
 
 class Views(NamedTuple):
-    """What each of B observers makes of the evidence at M places."""
+    """What each of B observers makes of the evidence at M places, and on the E borders between."""
 
     weights: np.ndarray  #: (B, M, F): factors on the weights of F histograms or values
     shifts: np.ndarray  #: (B, M): added to the strengths of the contours
+    errors: np.ndarray | float = 0.0  #: (B, E): added to them too
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,18 @@ class Observers:
 
         fineness(x)   = N(mean, 1) + locality * f(x),   f a smooth random function, less its mean
         ln weight     = the model's + detail * fineness(x) + N(0, attention^2)
-        strength      = the image's + contours * fineness(x)
+        strength      = the image's + contours * fineness(x) + N(0, noise^2)
 
     A fit is that of an observer whose fineness is 0. Each draw of a segmentation takes a new one.
     """
 
-    detail: float = 1.0  #: the standard deviation of the logarithm of `detail`
-    contours: float = 1.0  #: that of the strength at which a border is cut
-    attention: float = 1.0  #: that of the logarithm of each feature's weight
+    detail: float = 1.8  #: the standard deviation of the logarithm of `detail`
+    contours: float = 0.8  #: that of the strength at which a border is cut
+    attention: float = 0.5  #: that of the logarithm of each feature's weight
     #: People cut more finely than the one segmentation that agrees best with them all.
-    mean: float = 0.25
-    locality: float = 0.7  #: how much fineness varies within an image, against between observers
+    mean: float = 0.1
+    locality: float = 0.8  #: how much fineness varies within an image, against between observers
+    noise: float = 0.8  #: the standard deviation with which each border's strength is misjudged
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -44,7 +46,7 @@ class Observers:
                 raise ValueError(f"the observers' {name} must lie in [{least}, 5], not {x!r}")
 
     def sample(
-        self, count: int, places: np.ndarray, features: int, rng: np.random.Generator
+        self, count: int, places: np.ndarray, borders: int, features: int, rng: np.random.Generator
     ) -> Views:
         """`count` observers, at (M, 2) places. They span the range of each quantity evenly."""
         strata = rng.permuted(np.tile(np.arange(count), (1 + features, 1)), axis=1)
@@ -54,6 +56,6 @@ class Observers:
         local = self.locality * (waves - waves.mean(1, keepdims=True))
         fineness = self.mean + overall[:, None] + local
         attention = self.attention * np.transpose(own)[:, None]
-        return Views(
-            np.exp(self.detail * fineness[..., None] + attention), self.contours * fineness
-        )
+        weights = np.exp(self.detail * fineness[..., None] + attention)
+        errors = rng.normal(0, self.noise, (count, borders)) if self.noise else 0.0
+        return Views(weights, self.contours * fineness, errors)

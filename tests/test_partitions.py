@@ -91,7 +91,8 @@ def test_with_layers_scores_add_a_prior_that_reads_no_data():
 def test_a_batch_equals_its_copies_one_by_one(most, photo_data):
     regions, graph = collapsed(DPY(), photo_data), photo_data[0].graph
     features = len(regions.evidence.blocks.sizes)
-    views = Observers(1.0, 0.5, 0.5).sample(6, graph.centres, features, np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    views = Observers(1.0, 0.5, 0.5).sample(6, graph.centres, len(graph.edges), features, rng)
     batch = regions.seen_by(views).merged(most)
     assert len({row.tobytes() for row in batch.labels}) > 1
     for n, (labels, score) in enumerate(zip(batch.labels, batch.scores(), strict=True)):
@@ -175,7 +176,8 @@ def test_draws_follow_the_variant(photo_data):
     def counts(**settings):
         return [len(set(labels)) for labels in drawn_regions(DPY(**settings), photo_data)]
 
-    assert len(set(counts(observers=Observers(0, 0, 0, 0)))) == 1 < len(set(counts()))
+    assert len(set(counts(observers=Observers(0, 0, 0, noise=0)))) == 1 < len(set(counts()))
+    assert len(set(counts(observers=Observers(0, 0, 0, noise=2)))) > 1
     eager, shy = (Borders(neutral - 5, neutral + 5, 1.5) for neutral in (-4.0, 4.0))
     assert np.mean(counts(borders=eager)) > 2 * np.mean(counts(borders=shy))
 

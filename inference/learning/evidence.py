@@ -27,7 +27,8 @@ from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing.data import Data
 
 ROUNDS, STEPS = 4, 150
-EXPLORERS, PROPOSALS = Observers(detail=0.7, contours=0.5, attention=0.7), 16
+PROPOSALS = 16
+EXPLORERS = Observers(detail=0.7, contours=0.5, attention=0.7, mean=0.25, locality=0.7, noise=0.0)
 LOG_WEIGHTS = np.arange(-5.0, 7.1, 1.0)  # of the first model's, at which evidence is tabulated
 #: In one log weight, and in the log slope of the borders, which may outvote any feature.
 LEAPS = ((2.0, 0.0), (4.0, 0.0), (2.0, -2.0), (4.0, -2.0))

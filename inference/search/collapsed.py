@@ -133,7 +133,7 @@ class Collapsed:
         """A copy of a single one for each observer, with the evidence as they weigh it."""
         copies = self.repeated(len(views.shifts))
         weights = views.weights.reshape(len(copies), -1).repeat(self.evidence.blocks.sizes, 1)
-        shifts = views.shifts.ravel()[copies.ends].mean(0)
+        shifts = views.shifts.ravel()[copies.ends].mean(0) + np.ravel(views.errors)
         evidence = copies.evidence.like(copies.evidence.statistics.mul_(torch.from_numpy(weights)))
         return replace(copies, evidence=evidence, bonds=copies.bonds - copies.slopes * shifts)
 

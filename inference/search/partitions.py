@@ -8,7 +8,8 @@ from dpyseg.models.tracing.structure import ImageStructure
 from dpyseg.preprocessing.graph import Graph
 
 #: How many random observers' cuts are tried, and who they are. Fine ones propose the splits.
-PROPOSALS, PROPOSERS = 8, Observers(detail=1.0, contours=1.0, attention=0.9, mean=0.4, locality=0.7)
+PROPOSALS = 8
+PROPOSERS = Observers(detail=1.0, contours=1.0, attention=0.9, mean=0.4, locality=0.7, noise=0.0)
 
 
 class Partitions:
@@ -30,7 +31,7 @@ class Partitions:
     ) -> np.ndarray:
         """(count, cells): the partition that each of some random observers would find."""
         places, blocks = self.cells.places / self.cells.sizes[:, None], self.cells.evidence.blocks
-        views = observers.sample(count, places, len(blocks.sizes), rng)
+        views = observers.sample(count, places, len(self.cells.bonds), len(blocks.sizes), rng)
         return self.cells.seen_by(views).merged(most).labels
 
     def best(self, count: int, rng: np.random.Generator) -> list[np.ndarray]:
