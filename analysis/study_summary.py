@@ -127,7 +127,9 @@ def _section(measure: Measure, ranking: pd.DataFrame, images: int) -> Section:
         UNTESTED: "It takes more images or seeds to tell {0} from {1}.",
     }
     said = [
-        text.format(against, _listed(outcomes[k])) for k, text in sentences.items() if k in outcomes
+        text.format(_listed([against]), _listed(outcomes[k]))
+        for k, text in sentences.items()
+        if k in outcomes
     ]
     header = ["variant", "mean", f"less {against}", "wins", "p", "verdict"]
     return Section(measure.heading, header, rows, " ".join(said))
@@ -150,4 +152,6 @@ def _plain_means(fits: pd.DataFrame, measures: Mapping[str, Any]) -> list[Sectio
 
 
 def _listed(names: Sequence[str]) -> str:
+    """A name that would read as two is quoted."""
+    names = [f'"{name}"' if "," in name or " and " in name else name for name in names]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -167,3 +167,8 @@ def test_bad_requests_are_refused():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_name_with_a_comma_reads_as_one():
+    scores = {"plain": 9 + noise(8, 1), "smooth, no borders": noise(8, 1, seed=1)}
+    assert 'plain beats "smooth, no borders".' in repr(Study(table(scores)))
