@@ -124,7 +124,13 @@ def _histograms(fit: Fit, seed: int) -> list[Finding]:
 def _values(fit: Fit, seed: int) -> list[Finding]:
     """Whether the values lie about their classes' means as replicates do."""
     count = int(np.clip(VALUE_ROWS // fit.data.size, *VALUE_REPLICATES))
-    tables, faults = replicated(fit, "values", count, seed), []
+    # A given variance sets a scale of distance. To describe such values better spoils the segments.
+    tables = {
+        name: draws
+        for name, draws in replicated(fit, "values", count, seed).items()
+        if getattr(draws[0][0].likelihood, "variance", None) is None
+    }
+    faults = []
     for name, draws in tables.items():
         observed = np.array([value_statistics(own, [t.observed for t in own]) for own in draws])
         drawn = np.array([value_statistics(own, [t.replicate for t in own]) for own in draws])

@@ -17,6 +17,7 @@ from dpyseg.analysis.predictive import (
 from dpyseg.inference.draws import sample_latents
 from dpyseg.inference.record import Fit
 from dpyseg.models.isolation import isolated
+from dpyseg.models.likelihoods.base import Likelihood
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,7 @@ class Replicated:
     observed: Tensor  #: (N, D)
     replicate: Tensor  #: (N, D)
     classes: Tensor  #: (N,)
+    likelihood: Likelihood
     weight: float
     exposure: Tensor | None  #: (N,), to which counts are proportional. None for their own totals.
 
@@ -58,7 +60,8 @@ def replicated(fit: Fit, kind: str, count: int, seed: int) -> dict[str, list[lis
                     exposure = None if given_totals(sites[name]) else areas[rows]
                     drawn = table.replicate(labels)[:, rows], table.classes(labels)[:, rows]
                     for number, pair in enumerate(zip(*drawn, strict=True), start):
-                        one = Replicated(table.observed[rows], *pair, own.weight, exposure)
+                        rest = own.likelihood, own.weight, exposure
+                        one = Replicated(table.observed[rows], *pair, *rest)
                         found[name][number].append(one)
             start += batch.count
     return dict(found)

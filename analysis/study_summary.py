@@ -68,6 +68,10 @@ class Summary:
             own.append(_method(counts["image"], counts["seed"]))
         elif counts["variant"] > 1 and rankings:
             own.append("Nothing ranks these variants: give the study held_out, or truths.")
+        if "elbo" in rankings and counts["variant"] > 1:
+            measured = fits.dropna(subset="elbo")["variant"].unique()
+            if alone := [name for name in measured if name not in rankings["elbo"].index]:
+                own.append(f"No other variant's ELBO compares with that of {_listed(alone)}.")
         own += [BIAS_NOTE] * any(each["verdict"].eq(BIAS).any() for each in rankings.values())
         stopped = fits.loc[fits["converged"].eq(False).fillna(False), "variant"].value_counts()
         own += [

@@ -72,13 +72,19 @@ def tasks(images: list[np.ndarray], scale: int, file: Path) -> Iterator[tuple[st
         yield f"`fit({type(model).__name__}())`", many, partial(dpyseg.fit, model, data)
     result = dpyseg.Segmentation(dpyseg.fit(DPY(), data))
     yield "`sample(64)`", many, lambda: dpyseg.Segmentation(replace(result.fit)).sample(64)
-    yield "`to_arviz(20)`", many, partial(result.fit.to_arviz, 20)
-    yield "`diagnose`", many, result.fit.diagnose
+    yield "`to_arviz(20)`", many, lambda: replace(result.fit).to_arviz(20)
+    yield "`diagnose`", many, lambda: replace(result.fit).diagnose()
     yield "`plots.layers`, drawn", many, lambda: plots.layers(result.fit).canvas.draw()
     yield "`save`", many, partial(result.fit.save, file)
     yield "`load`", many, partial(dpyseg.load, file)
     several = preprocess(images[: 2 * scale], superpixels=Watershed(300))
     yield "`fit(MultiImageDPY())`", "2 images", partial(dpyseg.fit, MultiImageDPY(), several)
+    variants = {"dpy": DPY(), "hpy": HPY()}
+    yield (
+        "`study`, 2 variants, 3 seeds",
+        "2 images",
+        partial(dpyseg.study, variants, images[: 2 * scale]),
+    )
     corpus = Corpus.of(images, documents=1000 * scale)
     yield (
         "`fit(RLDA(), steps=40)`",
@@ -94,6 +100,7 @@ def commands(paths: list[Path], folder: Path) -> Iterator[tuple[str, str, list[A
     yield "segment", "2 images", [*images, "--out", folder / "segment"]
     yield "discover", "2 images", [*images, "--out", folder / "discover"]
     yield "label", "2 images", [model, *images, "--out", folder / "label"]
+    yield "study", "2 images", [*images, "--models", "dpy", "hpy", "--out", folder / "study"]
     yield "features fit", "2 images", [*images, "--out", topics]
     yield "features extract", "2 images", [topics, *images, "--out", folder / "features.npz"]
 

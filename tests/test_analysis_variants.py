@@ -178,6 +178,11 @@ def test_values_that_scatter_too_widely_need_more_spread():
     assert wider.held_out_score("bands") > narrow.held_out_score("bands") + 0.3
 
 
+def test_a_given_variance_is_not_asked_to_describe_the_values():
+    narrow = Gaussian(concentration=500.0, variance=1e-3)
+    assert not _values(from_truth(VALUES, likelihoods={"bands": narrow}), 0)
+
+
 def test_overdispersed_totals_are_a_fault_of_poisson_counts_only():
     data = photons(spread=0.5)
     poisson = from_truth(data, likelihoods={"photons": Poisson()}, truncation=2)

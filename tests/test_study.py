@@ -256,8 +256,8 @@ def test_the_folder_is_kept_by_the_rule_of_the_others(photos, tmp_path, calls, c
     assert "holds study, not segments" in capsys.readouterr().err
     with pytest.raises(ValueError, match="no histogram 'depth'"):
         dpyseg.study(one, DATA, held_out="depth", jobs=1, out=out)
-    assert not (out / "fits.csv").exists()  # it would not be the table of this summary
-    dpyseg.study(one, DATA, seeds=1, jobs=1, out=out)
+    with pytest.raises(ValueError, match=r"no histogram 'color', only \['colour'\]"):
+        dpyseg.study(one, photos, held_out="color", out=out, **ROUGH)
     (out / "fits.csv").write_bytes(edited := (out / "fits.csv").read_bytes().replace(b"hpy", b"my"))
     with pytest.raises(ValueError, match="fits.csv was not written by dpyseg, or has been changed"):
         dpyseg.study(one, DATA, jobs=1, out=out)
@@ -306,3 +306,16 @@ def test_the_command_takes_built_in_and_saved_variants(photos, tmp_path, capsys)
         ("dpy",): "baseline must be one of dpy",
     }.items():
         assert command(*models) == 1 and message in capsys.readouterr().err
+
+
+def test_a_copy_of_an_image_is_no_further_evidence(photos):
+    shutil.copy(photos / "0.png", photos / "again.png")
+    result = dpyseg.study(PAIR, photos, seeds=1, **ROUGH)
+    assert result.fits["image"].nunique() == 2
+    assert "again is a copy of 0" in repr(result)
+
+
+def test_a_table_read_again_says_which_elbo_it_cannot_rank(tmp_path):
+    variants = PAIR | {"tempered": DPY(detail=0.3, truncation=4)}
+    dpyseg.study(variants, DATA, seeds=1, jobs=1).to_csv(tmp_path / "fits.csv")
+    assert "compares with that of tempered" in repr(dpyseg.Study.read_csv(tmp_path / "fits.csv"))

@@ -20,13 +20,20 @@ class Cell(NamedTuple):
 
 
 def study_of(
-    records: Mapping[Cell, Record], variants: Mapping[str, Variant], held_out: str | None
+    records: Mapping[Cell, Record],
+    variants: Mapping[str, Variant],
+    held_out: str | None,
+    copies: Mapping[str, str],
 ) -> Study:
     groups, notes = _elbo_groups(records, variants)
     rows = [
         cell._asdict() | record | {"elbo_group": groups.get(cell.variant)}
         for cell, record in records.items()
     ]
+    if copies:
+        copy, first = next(iter(copies.items()))
+        more = f", and so are {len(copies) - 1} more copies" * (len(copies) > 1)
+        notes.append(f"{copy} is a copy of {first}, and is left out{more}.")
     if held_out:
         notes.append(f"Held out: {held_out}, in nats per word or, for values, per superpixel.")
     return Study(pd.DataFrame(rows).drop(columns="tables", errors="ignore"), notes)

@@ -22,10 +22,10 @@ from dpyseg.api.study.variants import Variant, checked_variants
 from dpyseg.api.workers import EagerMapper, Failure, can_fork, default_jobs, eager_workers
 from dpyseg.inference.record import FitWarning
 from dpyseg.models.tracing.structure import Program
-from dpyseg.preprocessing import Feature, ImageError, Superpixels, Watershed
+from dpyseg.preprocessing import Data, Feature, ImageError, Superpixels, Watershed
 from dpyseg.preprocessing.checks import check_count, check_seed, plain
 from dpyseg.preprocessing.exclusion import exclusive
-from dpyseg.preprocessing.pretrained import pretrained_features
+from dpyseg.preprocessing.pretrained import pretrained_features, with_pretrained
 from dpyseg.preprocessing.vocabulary import check_methods
 
 IMAGES_AT_ONCE = 128  # that wait in memory for their fits, at about 2 MB each
@@ -105,6 +105,9 @@ def study(
     if not (held_out is None or (isinstance(held_out, str) and held_out)):
         raise TypeError(f'held_out names a histogram, such as "colour", not {held_out!r}')
     subjects, added = subjects_of(images, truths, path), pretrained_features(pretrained)
+    if held_out:
+        own = superpixels.features if features is None else features
+        _check_held_out(held_out, subjects, with_pretrained(superpixels, own, pretrained)[1])
     preprocessing = {"superpixels": superpixels, "features": features, "pretrained": pretrained}
     preparation = Preparation(preprocessing | {"seed": seed}, tuple(void))
     run = _Run(subjects, range(seed, seed + seeds), preparation, Fitting(named, held_out))
@@ -115,12 +118,20 @@ def study(
             jobs = jobs or (default_jobs(missing, MOST_JOBS) if can_fork() else 1)
             with eager_workers(client, min(jobs, missing)) as mapper:
                 run.complete(mapper, progress)
-        result = study_of({cell: run.records[cell] for cell in run.cells}, named, held_out)
+        records = {cell: run.records[cell] for cell in run.cells}
+        result = study_of(records, named, held_out, run.copies)
         if run.folder:
             run.folder.finish(result)
     if failures := result.failures():
         warnings.warn("\n".join(failures), FitWarning, stacklevel=2)
     return result
+
+
+def _check_held_out(name: str, subjects: Sequence[Subject], features: Sequence[Feature]) -> None:
+    for source in (subject.source for subject in subjects):
+        own = source[0].measurements if isinstance(source, Data) else [f.name for f in features]
+        if name not in own:
+            raise ValueError(f"the data has no histogram {name!r}, only {list(own)}")
 
 
 class _Run:
@@ -129,12 +140,29 @@ class _Run:
     def __init__(
         self, subjects: list[Subject], seeds: range, preparation: Preparation, fitting: Fitting
     ) -> None:
-        self.subjects, self.seeds = subjects, seeds
-        self.preparation, self.fitting = preparation, fitting
-        self.cells = [cell for subject in subjects for cell in self._cells_of(subject)]
+        self.seeds, self.preparation, self.fitting = seeds, preparation, fitting
+        self.subjects: list[Subject] = []
         self.records: dict[Cell, Record] = {}
         self.folder: StudyFolder | None = None
+        #: For each image that repeats another and would count as new evidence, that one's name.
+        self.copies: dict[str, str] = {}
         self._keys: dict[Cell, str] = {}
+        self._by_content: dict[str, Subject] = {}
+        for subject in subjects:
+            self._add(subject)
+        self.cells = [cell for subject in self.subjects for cell in self._cells_of(subject)]
+
+    @exclusive()
+    def _add(self, subject: Subject) -> None:
+        try:
+            subject, content = identified(subject)
+        except ImageError as error:
+            self._fail(subject, Failure(str(error), names_image=True))
+        else:
+            if (first := self._by_content.setdefault(content, subject)) is not subject:
+                self.copies[subject.name] = first.name
+                return
+        self.subjects.append(subject)
 
     def _cells_of(self, subject: Subject) -> list[Cell]:
         pairs = product(self.fitting.variants, self.seeds)
@@ -154,12 +182,7 @@ class _Run:
         self.folder, variants, held_out = folder, self.fitting.variants, self.fitting.held_out
         settings = fingerprint((software, self.preparation, held_out))
         declared = {name: fingerprint(variant) for name, variant in variants.items()}
-        for number, subject in enumerate(self.subjects):
-            try:
-                self.subjects[number], content = identified(subject)
-            except ImageError as error:
-                self._fail(subject, Failure(str(error), names_image=True))
-                continue
+        for content, subject in self._by_content.items():
             for cell in self._cells_of(subject):
                 key = fingerprint((settings, declared[cell.variant], content, cell.seed))
                 self._keys[cell] = key
@@ -190,12 +213,8 @@ class _Run:
     def _prepared(
         self, mapper: EagerMapper, subjects: Sequence[Subject]
     ) -> Iterator[tuple[str, bytes]]:
-        held_out = self.fitting.held_out
         for number, found in mapper(self.preparation, subjects):
             if isinstance(found, Failure):
                 self._fail(subjects[number], found)
-            elif held_out and held_out not in found.measurements:
-                names = found.measurements
-                raise ValueError(f"the data has no histogram {held_out!r}, only {names}")
             else:
-                yield subjects[number].name, found.packed
+                yield subjects[number].name, found

@@ -35,19 +35,13 @@ class Subject(NamedTuple):
     digests: tuple[tuple[Any, str], ...] = ()
 
 
-class Prepared(NamedTuple):
-    """A `LabelledImage`, pickled once for all its fits. It travels, and is never stored."""
-
-    packed: bytes
-    measurements: list[str]
-
-
 @dataclass(frozen=True)
 class Preparation:
     preprocessing: Mapping[str, Any]  #: the keywords of `preprocess`
     void: Sequence[Label]
 
-    def __call__(self, subject: Subject) -> Prepared | Failure:
+    def __call__(self, subject: Subject) -> bytes | Failure:
+        """A `LabelledImage`, pickled once for all its fits. It travels, and is never stored."""
         try:
             with ExitStack() as checks:
                 for file, digest in subject.digests:
@@ -55,7 +49,7 @@ class Preparation:
                 image = self._labelled(subject)
         except Exception as error:  # a user's own feature may raise anything
             return Failure(describe(error), names_image=isinstance(error, ImageError))
-        return Prepared(pickle.dumps(image), list(image.data[0].measurements))
+        return pickle.dumps(image)
 
     def _labelled(self, subject: Subject) -> LabelledImage:
         data = subject.source

@@ -64,7 +64,9 @@ class Variant:
 
 def checked_variants(given: Any) -> dict[str, Variant]:
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise TypeError('a study takes variants by name, as in {"dpy": DPY(), "hpy": HPY()}')
+        raise TypeError(
+            'a study takes variants by name, which is a string, as in {"dpy": DPY(), "hpy": HPY()}'
+        )
     if not given or "" in given:
         raise ValueError("a study needs at least one variant, and a name for each")
     return {name: x if isinstance(x, Variant) else Variant(x) for name, x in given.items()}
