@@ -1,0 +1,1 @@
+"""MCMC and annealed importance sampling on a declared segmentation model."""
