@@ -18,7 +18,7 @@ from dpyseg.analysis.predictive import (
     observations,
 )
 from dpyseg.analysis.scoring import score_replays
-from dpyseg.inference.draws import sample_latents
+from dpyseg.inference.draws import Latents, sample_latents
 from dpyseg.inference.record import Fit
 from dpyseg.models.distributions import FirstLayer
 from dpyseg.models.isolation import isolated
@@ -44,8 +44,6 @@ def to_arviz(
     score: Callable[[Iterable[Replay], Any], Pointwise] = score_replays,
 ) -> Any:
     """See `Fit.to_arviz`. `dims` names the axes of sites that no segmentation model has."""
-    import xarray  # its import is slow, which other calls should not wait for
-
     first, structure, draws = chains[0], fitted_structure(chains[0]), int(draws)
     posterior, parts = [], []
     with isolated(seed), torch.no_grad():
@@ -55,21 +53,48 @@ def to_arviz(
             parts.append(score(batched_replays(fit, own, latents, draws), fit.data))
             posterior.append(_aligned(_arrays(latents), fit, first, structure))
         prior = _prior(first, structure, draws)
+    stacked = {site: np.stack([chain[site] for chain in posterior]) for site in posterior[0]}
+    tree = _tree(first, structure, stacked, prior, parts, dims)
+    tree["posterior"].attrs["elbo"] = [fit.elbo for fit in chains]
+    return tree
+
+
+def chains_to_arviz(fit: Fit, latents: Latents, shape: tuple[int, ...], seed: int) -> Any:
+    """The same groups, for draws of a fit's model that have `shape` (chains, draws) in front."""
+    structure, (chains, draws), parts = fitted_structure(fit), shape, []
+    with isolated(seed), torch.no_grad():
+        for chain in range(chains):
+            own = {n: x[chain].to(structure.sites[n].value.device) for n, x in latents.items()}
+            parts.append(score_replays(batched_replays(fit, structure, own, draws), fit.data))
+        prior = _prior(fit, structure, draws)
+    return _tree(fit, structure, latents, prior, parts)
+
+
+def _tree(
+    fit: Fit,
+    structure: Structure,
+    posterior: Mapping[str, Any],
+    prior: Mapping[str, Tensor],
+    parts: Sequence[Pointwise],
+    dims: Dimensions | None = None,
+) -> Any:
+    """`parts` has the scores of each chain."""
+    import xarray  # its import is slow, which other calls should not wait for
+
     scored = Pointwise.in_turn(parts)
-    real = set(first.data[0].values) if structure.images else set()
+    real = set(fit.data[0].values) if structure.images else set()
     name = "measurements" if real else "counts"
     named = _dimensions(structure, real) | (dims or {})
     single = {name: ("observation",)}
 
     def drawn(tensors: Mapping[str, Tensor], dims: Dimensions) -> Any:
-        by_chain = {n: x.unflatten(0, (len(chains), draws)) for n, x in tensors.items()}
+        by_chain = {n: x.unflatten(0, (len(parts), -1)) for n, x in tensors.items()}
         return _dataset(_arrays(by_chain), dims, SAMPLE_DIMS)
 
-    stacked = {site: np.stack([chain[site] for chain in posterior]) for site in posterior[0]}
     observed = {site.name: site.value for site in observations(structure)}
     groups = {
-        "posterior": posterior_dataset(stacked, structure, first.data, dims),
-        "prior": posterior_dataset(prior, structure, first.data, dims),
+        "posterior": posterior_dataset(posterior, structure, fit.data, dims),
+        "prior": posterior_dataset(prior, structure, fit.data, dims),
         # ArviZ needs no arguments if these three have the same single variable.
         "log_likelihood": drawn({name: scored.log_likelihood()}, single),
         "posterior_predictive": drawn({name: scored.replicates}, single),
@@ -77,7 +102,6 @@ def to_arviz(
         "predictions": drawn(scored.predictions, named),
         "constant_data": _dataset(_arrays(observed), named),
     }
-    groups["posterior"].attrs["elbo"] = [fit.elbo for fit in chains]
     return xarray.DataTree.from_dict(groups)
 
 
