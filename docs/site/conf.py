@@ -67,6 +67,7 @@ SECTIONS = {
         "docs/fitting",
         "docs/studies",
         "docs/diagnostics",
+        "docs/reference-posterior",
         "docs/notebooks",
     ],
     "Models": ["docs/dpy", "docs/hpy", "docs/multi-image-dpy"],

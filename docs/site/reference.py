@@ -37,6 +37,7 @@ RESULTS = (
     "dpyseg.analysis.study_summary.Summary",
     "dpyseg.analysis.findings.Diagnosis",
     "dpyseg.analysis.findings.Finding",
+    "dpyseg.analysis.reference.Quantity",
     "dpyseg.inference.rlda.gibbs.Chain",
 )
 #: Code in the manual that is looked up: a full name or a class, perhaps with arguments.

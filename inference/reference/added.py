@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
+from dpyseg.guides.base import prior_normal
 from dpyseg.inference.reference.target import Regions, Target, as_array
 from dpyseg.models.likelihoods.observing import ClassConditional
 from dpyseg.models.tracing.dependencies import log_density
@@ -50,6 +51,17 @@ class AddedSites:
         self.size = sum(shape.numel() for shape in self._shapes)
         self._terms = [name for image in structure.images for name in image.random_terms]
         self._base = Target.of(structure, data)
+        #: By the images that share some classes, the (K, P) places of their parameters.
+        self.class_rows: dict[tuple[int, ...], np.ndarray] = {}
+        self.prior_curvatures = np.zeros(self.size)  #: of those parameters; 0 for the others
+        ends = np.cumsum([shape.numel() for shape in self._shapes])
+        for site, shape, end in zip(self.sites, self._shapes, ends, strict=True):
+            if members := _described_images(site, structure):
+                places = np.arange(end - shape.numel(), end).reshape(shape[0], -1)
+                earlier = self.class_rows.get(members, places[:, :0])
+                self.class_rows[members] = np.hstack([earlier, places])
+                spread = as_array(prior_normal(site)[1].expand(shape))
+                self.prior_curvatures[places] = spread.reshape(places.shape) ** -2
 
     def refusals(self) -> Iterator[str]:
         """One fixed map from the real line must reach all of a site's values."""
@@ -105,6 +117,19 @@ class AddedSites:
         sites = retrace(self.model, self.data, self.structure, values)
         total = log_jacobian + _summed(sites, [*self.structure.global_terms, *self._terms])
         return total.item(), torch.autograd.grad(total, real)[0].numpy()
+
+
+def _described_images(site: Site, structure: Structure) -> tuple[int, ...]:
+    """The images whose likelihood has this site as a parameter, with a row for each class."""
+    return tuple(
+        number
+        for number, image in enumerate(structure.images)
+        if any(
+            type(density := structure.sites[name].prior) is ClassConditional
+            and any(site.value is parameter for parameter in density.parameters.values())
+            for name in image.random_terms
+        )
+    )
 
 
 def _summed(sites: Mapping[str, Site], names: Sequence[str]) -> Any:

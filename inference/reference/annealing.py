@@ -8,9 +8,13 @@ probability with the data is nearly known. Each superpixel pays a price for leav
 
 The price falls from infinity to 0. A run's weight is on average at most the evidence, so its log
 is a stochastic lower bound. It is tight if the chain reaches all that the posterior holds.
+
+On a small problem a few labellings hold most of the posterior, and adding those up is far more
+exact. The run then stands only for the others: it goes on a little, and its weight is multiplied
+by the share of that time which it spends among them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,53 +23,63 @@ from scipy.special import logsumexp, softmax
 
 from dpyseg.inference.reference.added import Proposal
 from dpyseg.inference.reference.chain import Chain
-from dpyseg.inference.reference.target import Regions
+from dpyseg.inference.reference.target import Choices, Regions
 
 HIGHEST_PRICE = 10.0  # nats for each superpixel
 LOWEST_PRICE = 0.1  # nats for all the superpixels together
-#: Importance draws at the anchor: of the layers in all, and of any added sites.
-LAYER_DRAWS, ADDED_DRAWS = 256, 16
+#: Importance draws at a labelling: of the layers in all, and of any added sites.
+LAYER_DRAWS, ADDED_DRAWS = 128, 16
 
 
-def annealed_weight(chain: Chain, proposal: Proposal, steps: int) -> float:
-    """The log weight of one run that is anchored at this chain's labels, and leaves it as it is."""
-    anchor, target = chain.state, chain.point.target
-    chain, log_weight = _at_anchor(chain, proposal)
+def key_of(state: Sequence[Regions]) -> bytes:
+    """Equal for equal labellings. The categories of empty regions are summed out."""
+    rows = [np.append(labels, classes[labels]) for labels, classes, _ in state]
+    return np.concatenate(rows).astype(np.uint8).tobytes()
+
+
+def log_weight(
+    chain: Chain, proposal: Proposal, steps: int, common: Mapping[bytes, Choices]
+) -> float:
+    """One run, anchored at this chain's labels. The `common` labellings are added up instead."""
+    added, rng = chain.added_steps.added, chain.rng
+    count = ADDED_DRAWS if added.size else 1
+    labellings, candidates, rows = [chain.state, *common.values()], [], []
+    for _ in range(count):
+        point = added.at(proposal.draw(rng), chain.point)
+        started = [point.target.start(own, rng, LAYER_DRAWS // count) for own in labellings]
+        states, joints = zip(*started, strict=True)
+        candidates.append(replace(chain, point=point, state=states[0]))
+        rows.append(np.array(joints) - proposal.log_density(point.position) - np.log(count))
+    weights = np.where(np.isnan(rows), -np.inf, rows)
+    run = candidates[rng.choice(count, p=softmax(weights[:, 0]))]
+    weights[:, 0] += _anneal(run, steps)
+    if common:
+        outside = 0
+        for _ in range(further := 1 + steps // 3):
+            run.sweep()
+            outside += key_of(run.state) not in common
+        weights[:, 0] += np.log(outside / further) if outside else -np.inf
+    return float(logsumexp(weights))
+
+
+def _anneal(chain: Chain, steps: int) -> float:
+    """Release the chain from its labels. Returns what that adds to its log weight."""
+    anchor, target = list(chain.state), chain.point.target
     tables: list[tuple[Any, Any]] = []
     for image, (labels, classes, _) in zip(target.images, anchor, strict=True):
         other_class = classes[labels, None] != np.arange(image.by_class.shape[1])
         other_label = labels[:, None] != np.arange(len(classes))
-        tables.append((other_label, other_class if target.categories else 0))
-    count = sum(len(regions.labels) for regions in anchor)
+        tables.append((other_label, other_class & bool(target.categories)))
+    count, total = sum(len(regions.labels) for regions in anchor), 0.0
     prices = np.append(np.geomspace(HIGHEST_PRICE, LOWEST_PRICE / count, steps), 0)
     for price, fall in zip(prices, -np.diff(prices), strict=False):
         chain.sweep(
             factors=[(-price * by_label, -price * by_class) for by_label, by_class in tables]
         )
-        log_weight += fall * _departures(chain.state, anchor, target.categories is not None)
-    return log_weight
-
-
-def _departures(state: Sequence[Regions], anchor: Sequence[Regions], categorised: bool) -> int:
-    return sum(
-        (now.labels != then.labels).sum()
-        + categorised * (now.classes[now.labels] != then.classes[then.labels]).sum()
-        for now, then in zip(state, anchor, strict=True)
-    )
-
-
-def _at_anchor(chain: Chain, proposal: Proposal) -> tuple[Chain, float]:
-    """Importance resampling given the labels: a new chain, and an estimate of ln p(labels, data)."""
-    count, rng = ADDED_DRAWS if chain.added.size else 1, chain.rng
-    candidates, log_weights = [], []
-    for _ in range(count):
-        point = chain.added.at(proposal.draw(rng), chain.point)
-        choices = [regions[:2] for regions in chain.state]
-        state, log_joint = point.target.start(choices, rng, LAYER_DRAWS // count)
-        candidates.append(replace(chain, point=point, state=state))
-        log_weights.append(log_joint - proposal.log_density(point.position))
-    weights = np.where(np.isfinite(log_weights), log_weights, -np.inf)
-    return candidates[rng.choice(count, p=softmax(weights))], logsumexp(weights, b=1 / count)
+        for (by_label, by_class), (labels, classes, _) in zip(tables, chain.state, strict=True):
+            rows = np.arange(len(labels))
+            total += fall * (by_label[rows, labels].sum() + by_class[rows, classes[labels]].sum())
+    return total
 
 
 def log_mean(log_weights: np.ndarray) -> tuple[float, float]:

@@ -52,7 +52,7 @@ def move_clusters(
     image, categorised = target.images[number], target.categories is not None
     group, size = target.appearances[image.group], len(state[number].classes)
     exchangeable = categorised or (group.exchangeable and len(group.members) == 1)
-    count = min(PROPOSALS, len(image.evidence))
+    count = min(PROPOSALS, 2 * len(image.evidence))
     while count:
         labels, classes, carried = state[number]
         batch = min(count, BATCH)
@@ -125,14 +125,19 @@ def _swap_categories(target: Target, state: list[Regions], rng: np.random.Genera
 
     size, current = len(target.appearances[0].prior), score(state)
     for _ in range(CATEGORY_SWAPS * all(own.exchangeable for own in target.appearances)):
-        one = rng.choice(np.unique(used_categories(state)))
-        other = one + rng.choice([-1, 1]) * rng.geometric(0.5)
-        if 0 <= other < size:
-            swap = np.arange(size)
-            swap[[one, other]] = other, one
+        if (swap := draw_swap(used_categories(state), size, rng)) is not None:
             swapped = [regions._replace(classes=swap[regions.classes]) for regions in state]
             if (proposed := score(swapped)) - current > -rng.exponential():
                 state[:], current = swapped, proposed
+
+
+def draw_swap(used: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray | None:
+    """A permutation that swaps a class in use with one near it, or None if that lies outside."""
+    one, swap = rng.choice(np.unique(used)), np.arange(size)
+    if not 0 <= (other := one + rng.choice([-1, 1]) * rng.geometric(0.5)) < size:
+        return None
+    swap[[one, other]] = other, one
+    return swap
 
 
 def sweep_labels(

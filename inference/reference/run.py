@@ -1,5 +1,7 @@
 """Running several chains from a fit, and then the annealing that estimates the evidence."""
 
+from collections import ChainMap, Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,15 +12,17 @@ from torch import Tensor
 from dpyseg.inference.draws import Latents, sample_latents
 from dpyseg.inference.record import Fit
 from dpyseg.inference.reference.added import AddedSites, Proposal
-from dpyseg.inference.reference.annealing import annealed_weight
+from dpyseg.inference.reference.added_steps import AddedSteps
+from dpyseg.inference.reference.annealing import key_of, log_weight
 from dpyseg.inference.reference.chain import Chain
 from dpyseg.inference.reference.starts import STARTS, ImageStarts
-from dpyseg.inference.reference.target import refusals
+from dpyseg.inference.reference.target import Choices, refusals
 from dpyseg.inference.search.starts import with_categories
 from dpyseg.models.tracing.structure import Structure
 
 GUIDE_DRAWS = 200
 RUNS_PER_CHAIN = 2  # of annealing
+MOST_COMMON = 128  # labellings whose evidence is added up one by one
 
 
 class Draws(NamedTuple):
@@ -27,6 +31,15 @@ class Draws(NamedTuple):
     latents: Latents
     log_joint: np.ndarray
     log_likelihood: np.ndarray
+
+
+class Sampled(NamedTuple):
+    """One finished chain."""
+
+    draws: Draws
+    best: Chain  #: a copy of it at its likeliest draw
+    visits: Counter[bytes]  #: how often it has been at each labelling, by `key_of`
+    labellings: dict[bytes, Choices]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,36 +79,51 @@ class Sampler:
         point = self.added.at(self.proposal.draw(rng, spread=0 if fitted else 2))
         state = point.target.start(list(zip(labels, classes, strict=True)), rng)[0]
         clusters = [image.clusters for image in self._images]
-        return Chain(self.added, clusters, point, state, self.proposal.scale.copy(), rng)
+        return Chain(AddedSteps.of(self.added, self.proposal, rng), clusters, point, state, rng)
 
     def run(self, chains: int, draws: int, warmup: int, annealing: int) -> Samples:
         starts = tuple(STARTS[min(number, len(STARTS) - 1)] for number in range(chains))
-        kept, anchors = zip(*(sample(self.chain(s), draws, warmup) for s in starts), strict=True)
+        runs = [sample(self.chain(start), draws, warmup) for start in starts]
+        anchors, common = [run.best for run in runs], _common(runs)
         if self._structure.gradient_sites:  # the guide's factors on those suit only its own labels
-            anchors = (replace(self.chain(STARTS[0]), step_size=anchors[0].step_size),) * chains
-        runs = anchors * RUNS_PER_CHAIN
-        log_weights = np.array([annealed_weight(chain, self.proposal, annealing) for chain in runs])
-        latents, *densities = zip(*kept, strict=True)
+            fitted = replace(self.chain(STARTS[0]), added_steps=anchors[0].added_steps)
+            anchors, common = [fitted] * chains, {}
+        weights = [
+            log_weight(c, self.proposal, annealing, common) for c in anchors * RUNS_PER_CHAIN
+        ]
+        latents, *densities = zip(*(run.draws for run in runs), strict=True)
         together = Draws(_stacked(latents), *map(np.stack, densities))
-        return Samples(together, starts, self.guide_draws, log_weights)
+        return Samples(together, starts, self.guide_draws, np.array(weights))
 
 
-def sample(chain: Chain, draws: int, warmup: int) -> tuple[Draws, Chain]:
-    """A chain's draws, and a copy of it at the likeliest of them."""
+def sample(chain: Chain, draws: int, warmup: int) -> Sampled:
     for step in range(warmup):
         chain.sweep(tuning=(step + 1) ** -0.4)
     latents, joints, likelihoods, best, highest = [], [], [], chain, -np.inf
+    visits, labellings = Counter[bytes](), dict[bytes, Choices]()
     for _ in range(draws):
         chain.sweep()
         latents.append(chain.draw())
         joints.append(chain.log_joint)
         likelihoods.append(chain.point.target.log_likelihood(chain.state))
+        visits[key := key_of(chain.state)] += 1
+        labellings[key] = [regions[:2] for regions in chain.state]
         if joints[-1] > highest:
             best, highest = replace(chain, state=list(chain.state)), joints[-1]
-    return Draws(_stacked(latents), np.array(joints), np.array(likelihoods)), best
+    kept = Draws(_stacked(latents), np.array(joints), np.array(likelihoods))
+    return Sampled(kept, best, visits, labellings)
 
 
-def _stacked(draws: list[Latents] | tuple[Latents, ...]) -> dict[str, Tensor]:
+def _common(runs: Sequence[Sampled]) -> dict[bytes, Choices]:
+    """The most visited of the labellings that several chains have reached."""
+    reached = Counter(key for run in runs for key in run.visits)
+    visits = sum((run.visits for run in runs), Counter[bytes]())
+    labellings = ChainMap(*(run.labellings for run in runs))
+    keys = [key for key, _ in visits.most_common() if reached[key] > 1]
+    return {key: labellings[key] for key in keys[:MOST_COMMON]}
+
+
+def _stacked(draws: Sequence[Latents]) -> dict[str, Tensor]:
     return {name: torch.stack([each[name] for each in draws]) for name in draws[0]}
 
 

@@ -19,6 +19,11 @@ from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.exclusion import lazy_property
 from dpyseg.preprocessing.graph import Graph
 
+#: Each image's labels and classes, as the first two entries of `Regions` hold them.
+type Choices = Sequence[Sequence[Any]]
+#: For each image or for none, log factors on its (N, T) labels and its (N, K) classes.
+type Factors = Sequence[tuple[Any, Any]]
+
 
 class Regions(NamedTuple):
     """The state of one image."""
@@ -98,8 +103,10 @@ class Target:
         shared = structure.images[0].categories and Sticks(_shapes(structure.category_sticks))
         return cls(tuple(images), groups, shared, constant)
 
-    def plus(self, tables: Sequence[tuple[Any, Any]]) -> Self:
+    def plus(self, tables: Factors) -> Self:
         """With further log factors on each image's labels and classes."""
+        if not tables:
+            return self
         images = (
             replace(image, by_label=image.by_label + by_label, by_class=image.by_class + by_class)
             for image, (by_label, by_class) in zip(self.images, tables, strict=True)
@@ -107,11 +114,11 @@ class Target:
         return replace(self, images=tuple(images))
 
     def start(
-        self, choices: Sequence[Sequence[Any]], rng: np.random.Generator, draws: int = 1
+        self, choices: Choices, rng: np.random.Generator, draws: int = 1
     ) -> tuple[list[Regions], float]:
         """A state at each image's labels and classes, and an estimate of its marginal log joint."""
         state, total = [], self.log_added
-        for image, (labels, classes) in zip(self.images, choices, strict=True):
+        for image, (labels, classes, *_) in zip(self.images, choices, strict=True):
             labels, classes = labels.astype(np.int64), classes.astype(np.int64)
             carried, log_prior = image.prior.start(labels, rng, draws)
             state.append(Regions(labels, classes, carried))

@@ -5,6 +5,7 @@ from . import models as models
 from . import plots as plots
 from . import preprocessing as preprocessing
 from .analysis.comparison import compare as compare
+from .analysis.reference import Reference as Reference
 from .analysis.study import Study as Study
 from .api.discover.result import Discovery as Discovery
 from .api.discover.run import discover as discover
@@ -18,6 +19,7 @@ from .api.files.saved_models import save_model as save_model
 from .api.fitting import fit as fit
 from .api.learning import learn as learn
 from .api.loading import load as load
+from .api.reference import reference as reference
 from .api.segmentation import Segmentation as Segmentation
 from .api.segmentation import segment as segment
 from .api.segmentation_fit import Collection as Collection
