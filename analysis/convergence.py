@@ -31,7 +31,8 @@ class Mixing(NamedTuple):
         with np.errstate(all="ignore"):
             # With only two values, the tails' R-hat can be NaN, and would then hide the bulk's.
             r_hats = [array_stats.rhat(draws, method=method) for method in ("z_scale", "folded")]
-            return cls(float(np.fmax(*r_hats)), float(array_stats.ess(draws, method="bulk")))
+            r_hat, ess = float(np.fmax(*r_hats)), float(array_stats.ess(draws, method="bulk"))
+        return cls(np.inf if r_hat > 1e6 else r_hat, ess)  # only rounding varies within the chains
 
     @classmethod
     def worst(cls, each: list[Mixing]) -> Mixing:

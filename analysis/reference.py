@@ -213,7 +213,9 @@ def _described(draws: np.ndarray | None) -> list[str]:
     if draws is None:
         return ["", ""]
     numbers = draws.mean(), *np.quantile(draws, [0.05, 0.95])
-    mean, low, high = (f"{x:.1f}" if abs(x) >= 10 else f"{x:.3g}" for x in numbers)
+    mean, low, high = (
+        f"{x:.1f}".removesuffix(".0") if abs(x) >= 10 else f"{x:.3g}" for x in numbers
+    )
     return [mean, f"{low} to {high}"]
 
 

@@ -17,7 +17,7 @@ MOST_CHAINS, MOST_SWEEPS = 32, 10**6
 def reference(
     fit: SegmentationFit,
     *,
-    draws: int = 600,
+    draws: int = 400,
     chains: int = 4,
     warmup: int | None = None,
     annealing: int | None = None,

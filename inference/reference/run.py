@@ -1,5 +1,6 @@
 """Running several chains from a fit, and then the annealing that estimates the evidence."""
 
+import itertools
 from collections import ChainMap, Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from dpyseg.inference.search.starts import with_categories
 from dpyseg.models.tracing.structure import Structure
 
 GUIDE_DRAWS = 200
+WARMUP_STAGES = 10
 RUNS_PER_CHAIN = 2  # of annealing
 MOST_COMMON = 128  # labellings whose evidence is added up one by one
 
@@ -78,12 +80,25 @@ class Sampler:
             classes = [np.resize(own, len(all_)) for own, all_ in zip(found, classes, strict=True)]
         point = self.added.at(self.proposal.draw(rng, spread=0 if fitted else 2))
         state = point.target.start(list(zip(labels, classes, strict=True)), rng)[0]
-        clusters = [image.clusters for image in self._images]
+        clusters = [image.clusters() for image in self._images]
         return Chain(AddedSteps.of(self.added, self.proposal, rng), clusters, point, state, rng)
+
+    def _warmed_up(self, starts: Sequence[str], sweeps: int) -> list[Chain]:
+        """The chains learn one another's borders as proposals, which are fixed from then on."""
+        chains = [*map(self.chain, starts)]
+        for stage in np.array_split(np.arange(1, sweeps + 1), WARMUP_STAGES):
+            for chain, step in itertools.product(chains, stage):
+                chain.sweep(tuning=step**-0.4)
+            clusters = [
+                image.clusters([chain.state[number].labels for chain in chains])
+                for number, image in enumerate(self._images)
+            ]
+            chains = [replace(chain, clusters=clusters) for chain in chains]
+        return chains
 
     def run(self, chains: int, draws: int, warmup: int, annealing: int) -> Samples:
         starts = tuple(STARTS[min(number, len(STARTS) - 1)] for number in range(chains))
-        runs = [sample(self.chain(start), draws, warmup) for start in starts]
+        runs = [_sample(chain, draws) for chain in self._warmed_up(starts, warmup)]
         anchors, common = [run.best for run in runs], _common(runs)
         if self._structure.gradient_sites:  # the guide's factors on those suit only its own labels
             fitted = replace(self.chain(STARTS[0]), added_steps=anchors[0].added_steps)
@@ -96,9 +111,7 @@ class Sampler:
         return Samples(together, starts, self.guide_draws, np.array(weights))
 
 
-def sample(chain: Chain, draws: int, warmup: int) -> Sampled:
-    for step in range(warmup):
-        chain.sweep(tuning=(step + 1) ** -0.4)
+def _sample(chain: Chain, draws: int) -> Sampled:
     latents, joints, likelihoods, best, highest = [], [], [], chain, -np.inf
     visits, labellings = Counter[bytes](), dict[bytes, Choices]()
     for _ in range(draws):

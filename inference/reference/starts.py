@@ -1,5 +1,7 @@
 """Where chains begin. R-hat can only tell that they have not mixed if they began far apart."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dpyseg.inference.reference.regions import Clusters
@@ -26,7 +28,15 @@ class ImageStarts:
         self._observed = search.drawn(PROPOSERS, OBSERVERS, rng)[:, search.cell_of]
         single, whole = np.arange(len(graph)), np.zeros(len(graph), int)
         fixed = [single, single, whole, whole, found, self._cells, self._cells]
-        self.clusters = Clusters.of(np.vstack([*fixed, self._observed]))
+        self._partitions = np.vstack([*fixed, self._observed])
+
+    def clusters(self, reached: Sequence[np.ndarray] = ()) -> Clusters:
+        """`reached` has labellings of the chains.
+
+        Two regions can only merge if some partition could split them again. So without these, a
+        chain would keep any border that it has made for itself.
+        """
+        return Clusters.of(np.vstack([self._partitions, *reached, *reached]))
 
     def labels(self, start: str) -> np.ndarray:
         """(N,), for one of the `STARTS`. Depths are in random order."""
