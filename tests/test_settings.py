@@ -66,6 +66,8 @@ def fitting(number, folder):
         dpyseg.compare({"one": loaded}, seeds=number(2, np.uint8))[0].elbo,
         fit.held_out_score("colour", seed),
         fit.to_arviz(number(2, np.int8), seed).prior["thresholds"].values,
+        repr(posterior := dpyseg.reference(fit, draws=number(4, np.int8), seed=seed)),
+        posterior.to_arviz(seed).log_likelihood["counts"].values,
     )
 
 
