@@ -85,7 +85,7 @@ def _tree(
     real = set(fit.data[0].values) if structure.images else set()
     name = "measurements" if real else "counts"
     named = _dimensions(structure, real) | (dims or {})
-    single = {name: ("observation",)}
+    single: Dimensions = {name: ("observation",)}
 
     def drawn(tensors: Mapping[str, Tensor], dims: Dimensions) -> Any:
         by_chain = {n: x.unflatten(0, (len(parts), -1)) for n, x in tensors.items()}
