@@ -109,5 +109,8 @@ def _watched_pairs(
 def coassignment(labels: np.ndarray) -> np.ndarray:
     """(N, N): the share of (..., N) draws in which two superpixels have one label."""
     rows = labels.reshape(-1, labels.shape[-1])
-    members = ((rows == label).astype(np.float32) for label in np.unique(rows))
-    return sum(own.T @ own for own in members) / np.float32(len(rows))
+    together = np.zeros((rows.shape[1],) * 2, np.float32)
+    for label in np.unique(rows):
+        members = (rows == label).astype(np.float32)
+        together += members.T @ members
+    return together / len(rows)

@@ -33,7 +33,6 @@ from dpyseg.models import (
     MultiImageDPY,
     PitmanYor,
     Poisson,
-    Potts,
     PottsMixture,
     SquaredExponential,
     ThesisDPY,

@@ -78,7 +78,7 @@ class AddedSteps:
                 position = position + steps * momentum
                 density, slope = added.log_conditional(position, state)
                 momentum = momentum + steps * slope / 2
-            chance = _chance(density - momentum @ momentum / 2 - before)
+            chance = _chance(float(density - momentum @ momentum / 2 - before))
         except FAILURES:
             chance = 0.0
         if tuning:  # the mean square of a score is the curvature

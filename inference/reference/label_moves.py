@@ -1,8 +1,8 @@
 """The sampler's loops over labels: Gibbs sweeps, and proposals that move many labels at once.
 
 Observed borders cost tens of nats each, so single labels hardly move. A proposal therefore takes a
-*cluster*: the connected superpixels around a seed that share both its label and its block in some
-fixed partition. The cluster joins another region or becomes a new one, at any depth.
+*cluster*: the superpixels that share both a seed's label and its block in some fixed partition,
+and usually only those connected to it. It joins another region or becomes a new one, at any depth.
 """
 
 import math
@@ -15,6 +15,7 @@ from dpyseg.preprocessing.compiling import compiled
 type Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 REORDERING = 0.04  # the share of proposals that take a whole region to another depth
+SCATTERED = 0.2  # the share of clusters that may be in pieces
 IN_PLACE = 0.2  # the share of clusters whose move leaves all other regions at their depths
 #: The odds of proposing a neighbouring region, another one, and all new ones together.
 NEIGHBOUR, STRANGER, NEW = 1.0, 0.25, 1.0
@@ -59,15 +60,20 @@ def _rotate(order: np.ndarray, source: int, target: int) -> None:
 
 @compiled()
 def _cluster(
-    labels: np.ndarray, blocks: np.ndarray, neighbours: Neighbours, seed: int, inside: np.ndarray
+    labels: np.ndarray,
+    blocks: np.ndarray,
+    neighbours: Neighbours,
+    seed: int,
+    scattered: bool,
+    inside: np.ndarray,
 ) -> np.ndarray:
     """The members of the seed's cluster, which are also marked in `inside`."""
     offsets, others, _ = neighbours
     members, found, done = np.empty(len(labels), np.int64), 1, 0
     members[0], inside[seed] = seed, True
     while done < found:
-        for e in range(offsets[members[done]], offsets[members[done] + 1]):
-            j = others[e]
+        first, end = offsets[members[done]], offsets[members[done] + 1]
+        for j in np.arange(len(labels)) if scattered and done == 0 else others[first:end]:
             if not inside[j] and labels[j] == labels[seed] and blocks[j] == blocks[seed]:
                 members[found], inside[j] = j, True
                 found += 1
@@ -81,7 +87,8 @@ def _destinations(
 ) -> np.ndarray:
     """(2T,): the odds that a cluster joins each depth, and that it is slipped in before each.
 
-    They depend only on the superpixels outside it, so they are the same for the reverse move.
+    `contacts` is 1 for a region that it touches, and 2 if it would there be part of a larger one.
+    The odds depend only on the superpixels outside it, so the reverse move has the same.
     """
     count, last = len(order), -1
     for k in range(count):
@@ -138,7 +145,8 @@ def propose(
             else:
                 numbers[m, 0] = -np.inf
         else:
-            members, source = _cluster(labels, blocks, neighbours, seed, inside[m]), labels[seed]
+            scattered, source = uniforms[m, 0] > 1 - SCATTERED, labels[seed]
+            members = _cluster(labels, blocks, neighbours, seed, scattered, inside[m])
             sizes[source] -= len(members)
             contacts, bonds = np.zeros(size, np.int64), np.zeros(size)
             for i in members:
@@ -147,6 +155,9 @@ def propose(
                     if not inside[m, j]:
                         bonds[labels[j]] += costs[e]
                         contacts[labels[j]] = max(contacts[labels[j]], 1 + (blocks[j] == blocks[i]))
+            for j in range(total if scattered else 0):
+                if not inside[m, j] and blocks[j] == blocks[seed]:
+                    contacts[labels[j]] = 2
             shifting, back = exchangeable and uniforms[m, 1] > IN_PLACE, source
             if shifting and sizes[source] == 0:
                 _rotate(order, source, size - 1)

@@ -15,6 +15,7 @@ PROPOSALS = 64  # in a sweep
 BATCH = 32  # proposals are screened together, and those after an accepted one are made again
 REGION_COST = 8.0  # nats: the screen's stand-in for what a region costs under the prior
 SLACK = 6.0  # the mean of the nats that the screen leaves for the prior to make up
+FIRMEST = 4.0  # nats. A firmer screen would block large splits, whose prior it misjudges
 CATEGORY_SWAPS = 4
 
 
@@ -65,7 +66,7 @@ def move_clusters(
         gains = cuts + image.log_factors(proposed, new_classes) - image.log_factors(labels, classes)
         gains += _appearance_gains(target, state, number, inside, classes[ends])
         rough = gains - REGION_COST * regions
-        screen = np.sign(rough) * (np.abs(rough) - rng.exponential(SLACK, batch)).clip(min=0)
+        screen = np.sign(rough) * (np.abs(rough) - rng.exponential(SLACK, batch)).clip(0, FIRMEST)
         first, second = -rng.exponential(size=(2, batch))
         count -= batch
         for m in np.flatnonzero((first < screen) & np.isfinite(log_odds)):
@@ -76,7 +77,7 @@ def move_clusters(
             prior = moved.log_weights.sum() - carried.log_weights.sum()
             if second[m] < gains[m] - screen[m] + prior + log_odds[m]:
                 state[number] = Regions(proposed[m].copy(), new_classes[m].copy(), moved)
-                count += batch - m - 1
+                count += batch - int(m) - 1
                 break
 
 

@@ -100,7 +100,9 @@ class Target:
             images.append(ImageTarget(prior, group, evidence, neighbours, by_label, by_class))
             constant += sum(each.constant.item() for each in image.observations)
             constant += image.uncut_borders if image.borders else 0
-        shared = structure.images[0].categories and Sticks(_shapes(structure.category_sticks))
+        shared = (
+            Sticks(_shapes(structure.category_sticks)) if structure.images[0].categories else None
+        )
         return cls(tuple(images), groups, shared, constant)
 
     def plus(self, tables: Factors) -> Self:
