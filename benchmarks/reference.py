@@ -47,16 +47,16 @@ def measured(model: dpyseg.models.Model, data: Data, **settings: int) -> list[st
 def main() -> None:
     parser = bsds_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["default"])
+    parser.add_argument("--only", nargs="+", help="the names of some images, such as 236037")
     parser.add_argument("--draws", type=int, help="in place of the default")
     options = parser.parse_args()
     warnings.simplefilter("ignore", dpyseg.FitWarning)
-    images = {
-        p.stem: dpyseg.preprocess(p, superpixels=Watershed(200)) for p in bsds_images(options)
-    }
+    paths = [path for path in bsds_images(options) if path.stem in (options.only or [path.stem])]
+    images = {path.stem: dpyseg.preprocess(path, superpixels=Watershed(200)) for path in paths}
     settings = {"draws": options.draws} if options.draws else {}
     for name in options.models:
         # This imports and compiles. Its data is its own, so that no timed fit finds a cache warm.
-        other = dpyseg.preprocess(bsds_images(options)[0], superpixels=Watershed(100))
+        other = dpyseg.preprocess(paths[0], superpixels=Watershed(100))
         measured(MODELS[name], other, draws=4)
         rows = ([name, k, *measured(MODELS[name], x, **settings)] for k, x in images.items())
         print_table(HEADER, rows)

@@ -40,7 +40,7 @@ from dpyseg.models import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
 
-#: For a longer calibration: DPYSEG_REPLICATES=1000 pytest -s -k calibration
+#: For a longer check: DPYSEG_REPLICATES=1000 pytest -s -k "calibration or simulated"
 REPLICATES = int(os.environ.get("DPYSEG_REPLICATES", 30))
 LINE = SquaredExponential(0.5, rank=1, least_noise=0.4)  # the brute force needs layers of rank 1
 FAINT = Borders(-1.0, 1.0, 1.5)
@@ -159,7 +159,6 @@ def tiny():
 def test_on_a_tiny_dpy_the_default_call_matches_brute_force(tiny):
     joints = log_joints(TINY_DPY, TINY_DATA)
     exact = logsumexp([*joints.values()])
-    print(f"evidence {tiny.log_evidence:.3f}, exact {exact:.3f}, ELBO {tiny.fit.elbo:.3f}")
     assert tiny.log_evidence == pytest.approx(exact, abs=0.1)
     assert tiny.gap > 1 and tiny.evidence_error < 0.1
     assert distance(tiny.draws["labels"], joints) < 0.08
@@ -167,6 +166,18 @@ def test_on_a_tiny_dpy_the_default_call_matches_brute_force(tiny):
     np.testing.assert_allclose(tiny.coassignment[0], together, atol=0.05)
     assert tiny.converged and not tiny.notes
     assert tiny.guide_distance > 2 * tiny.chain_distance
+
+
+def test_the_evidence_of_simulated_dpys_is_within_0_3_nats():
+    errors, gaps = [], []
+    for seed in range(max(REPLICATES // 50, 1)):
+        data = TINY_DPY.simulate(outlined(halves(1, 5), total=3), seed).data
+        exact = logsumexp([*log_joints(TINY_DPY, data).values()])
+        found = dpyseg.reference(dpyseg.fit(TINY_DPY, data), seed=seed)
+        errors.append(abs(found.log_evidence - exact))
+        gaps.append(exact - found.fit.elbo)
+    print(f"errors: mean {np.mean(errors):.3f}, worst {max(errors):.3f}; gaps {np.round(gaps, 1)}")
+    assert max(errors) < 0.3 < min(gaps)
 
 
 def test_annealing_alone_finds_the_evidence(tiny, monkeypatch):
