@@ -8,12 +8,12 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from brute_force import Posterior, log_joints
+from brute_force import Posterior, log_choices, log_joints
 from planted import StudentT, blank, counted, halves, measured, outlined, painted
 from pyro import distributions as dist
 from pyro import poutine
 from scipy import stats
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 import dpyseg
 from dpyseg.analysis.convergence import Mixing, pair_mixing
@@ -168,9 +168,12 @@ def test_on_a_tiny_dpy_the_default_call_matches_brute_force(tiny):
     assert tiny.guide_distance > 2 * tiny.chain_distance
 
 
+@pytest.mark.skipif(
+    REPLICATES < 50, reason="repeats the test above at length: set DPYSEG_REPLICATES"
+)
 def test_the_evidence_of_simulated_dpys_is_within_0_3_nats():
     errors, gaps = [], []
-    for seed in range(max(REPLICATES // 50, 1)):
+    for seed in range(REPLICATES // 50):
         data = TINY_DPY.simulate(outlined(halves(1, 5), total=3), seed).data
         exact = logsumexp([*log_joints(TINY_DPY, data).values()])
         found = dpyseg.reference(dpyseg.fit(TINY_DPY, data), seed=seed)
@@ -223,6 +226,22 @@ def test_added_sites_have_their_exact_posterior():
     ) * precisions**0.5
     assert np.abs(scores.mean(0)).max() < 0.4
     np.testing.assert_allclose(scores.std(0), 1, atol=0.3)
+
+
+@torch.no_grad()
+def test_classes_take_a_users_parameters_along_when_they_trade_depths():
+    """The data then has no say, and the two orders are as likely as the sticks make them."""
+    settings = TINY | {"truncation": 2, "sticks": PitmanYor(0.0, 3.0)}
+    model = PottsMixture(likelihoods={"colour": StudentT()}, **settings)
+    chain = sampler_of(model, measured(halves(1, 3)))[1].chain("the fit")
+    point, state, firsts = chain.point, chain.state, []
+    orders = [state[0].labels, 1 - state[0].labels]
+    for _ in range(400):
+        point, state = chain.added_steps._swap(point, state, [0], ())
+        firsts.append((state[0].labels == orders[0]).all())
+    exact = softmax([log_choices(model.sticks, 2, labels) for labels in orders])[0]
+    assert abs(exact - 0.5) > 0.15
+    assert np.mean(firsts) == pytest.approx(exact, abs=0.08)
 
 
 def test_the_thesis_layers_have_their_prior_if_the_data_says_nothing():
