@@ -59,9 +59,10 @@ def replicated(fit: Fit, kind: str, count: int, seed: int) -> dict[str, list[lis
                     areas = own.measurement.areas ** getattr(own.likelihood, "per_area", False)
                     exposure = None if given_totals(sites[name]) else areas[rows]
                     drawn = table.replicate(labels)[:, rows], table.classes(labels)[:, rows]
-                    for number, pair in enumerate(zip(*drawn, strict=True), start):
-                        rest = own.likelihood, own.weight, exposure
-                        one = Replicated(table.observed[rows], *pair, *rest)
+                    for number, (new, classes) in enumerate(zip(*drawn, strict=True), start):
+                        one = Replicated(
+                            table.observed[rows], new, classes, own.likelihood, own.weight, exposure
+                        )
                         found[name][number].append(one)
             start += batch.count
     return dict(found)

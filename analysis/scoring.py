@@ -54,7 +54,8 @@ def _scorer(structure: Structure, data: Data) -> Callable[[Replay], list[Pointwi
 def _score_images(scorers: list[_ImageScorer], replay: Replay) -> list[Pointwise]:
     words = [scorer.class_words(replay) for scorer in scorers]
     if replay.structure.images[0].categories:
-        words = [{name: sum(own[name] for own in words) for name in words[0]}] * len(words)
+        shared = {name: torch.stack([own[name] for own in words]).sum(0) for name in words[0]}
+        words = [shared] * len(words)
     return [scorer(replay, own) for scorer, own in zip(scorers, words, strict=True)]
 
 

@@ -54,7 +54,7 @@ def main() -> None:
     for top in (128, 1024):
         fit = partial(dpyseg.fit, RLDA((128, top)), steps=60)
         compare(f"`fit` of `RLDA((128, {top}))`, 60 steps", fit, [corpus])
-        extractor = fit(corpus, device="cuda").extractor
+        extractor = dpyseg.fit(RLDA((128, top)), corpus, steps=60, device="cuda").extractor
         times = (seconds(extractor.to(device), images) for device in ("cpu", "cuda"))
         add(f"Features of one image, 128 + {top:,} topics", *times)
     print_table(["Call", "CPU, seconds", "GPU, seconds", "Speed-up"], rows)
