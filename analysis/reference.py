@@ -1,5 +1,6 @@
 """A reference posterior: its chains, how well they mixed, and how far the guide is from them."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from dpyseg.preprocessing.checks import check_seed
 from dpyseg.preprocessing.exclusion import lazy_property, public
 
 HEADER = ("", "reference", "90%", "guide", "90%", "R-hat", "ESS")
+MOST_RISE = 1.0  # nats, before the annealing is called too short
 
 
 class Quantity(NamedTuple):
@@ -114,7 +116,7 @@ class Reference:
 
     @lazy_property
     def chain_distance(self) -> float:
-        """The same between two halves of the chains. A smaller `guide_distance` is only noise."""
+        """The same between two halves of the chains, which is a rough measure of the noise."""
         labels = labels_of(self.draws, self._structure)
         return _distance(*([coassignment(own[half::2]) for own in labels] for half in (0, 1)))
 
@@ -130,8 +132,17 @@ class Reference:
 
     @property
     def evidence_error(self) -> float:
-        """The standard error of `log_evidence`. It cannot count modes that no run has reached."""
-        return log_mean(self._samples.log_weights)[1] if self.gap else self.fit.elbo_error
+        """The standard error over the runs, and what the estimate gained from their length.
+
+        Short runs are all too low together, so their spread alone would promise too much. Neither
+        part counts modes that no run has reached.
+        """
+        spread = log_mean(self._samples.log_weights)[1]
+        return math.hypot(spread, self._rise, self.log_evidence - self.annealed_evidence)
+
+    @property
+    def _rise(self) -> float:
+        return max(self.annealed_evidence - log_mean(self._samples.short_log_weights)[0], 0.0)
 
     @property
     def gap(self) -> float:
@@ -143,15 +154,21 @@ class Reference:
         """What limits the trust that these draws and this evidence deserve."""
         notes = []
         if not self.converged:
+            poor = [name for name, x in self.quantities.items() if Mixing(x.r_hat, x.ess).poor]
+            poor += [f"{self.unsettled_pairs:.1%} of the pairs"] * self._pairs[0].poor
             notes.append(
                 f"The chains have not converged, which needs R-hat at most {HIGHEST_R_HAT} and ESS "
-                f"at least {LOWEST_ESS}. {self.unsettled_pairs:.1%} of the pairs miss that, and "
-                "the evidence may be too low. Raise draws."
+                f"at least {LOWEST_ESS}. That is missed by {', '.join(poor)}, and the evidence may "
+                "be too low. Raise draws."
             )
-        if not self.gap:
+        if (miss := self.log_evidence - self.annealed_evidence) > MOST_RISE:
+            notes.append(f"Annealing ended {miss:.1f} nats below the ELBO. Raise annealing.")
+        elif not self.gap:
+            notes.append("Annealing is no tighter than the ELBO, so the guide may be nearly exact.")
+        elif self._rise > MOST_RISE:
             notes.append(
-                f"Annealing gave {self.annealed_evidence:.2f}, which is no tighter than the ELBO. "
-                "Either the guide is nearly exact, or annealing needs more steps."
+                f"Shorter runs of annealing gave {self._rise:.1f} nats less, so longer ones may "
+                "give more. Raise annealing."
             )
         if Caveats.of(self.fit).unnormalised:
             notes.append(f"The model {MARKS['~']}, as is its evidence.")

@@ -21,6 +21,7 @@ def reference(
     chains: int = 4,
     warmup: int | None = None,
     annealing: int | None = None,
+    progress: bool = False,
     seed: int = 0,
 ) -> Reference:
     """Run MCMC on a fit's model, and estimate its evidence more tightly than the ELBO does.
@@ -37,8 +38,9 @@ def reference(
     warmup
         The sweeps that each chain first throws away. The default is half of `draws`.
     annealing
-        The sweeps in each run that estimates the evidence, of which there are two for each
-        chain. The default is a quarter of `draws`.
+        The sweeps in each chain's run that estimates the evidence. The default is `draws`.
+    progress
+        Whether to show a progress bar.
     seed
         The same seed gives the same draws.
 
@@ -64,16 +66,16 @@ def reference(
     """
     if not isinstance(fit, SegmentationFit):
         raise TypeError(
-            "reference takes what dpyseg.fit returns for a segmentation model, not "
-            f"{type(fit).__name__}. Topic models have dpyseg.gibbs"
+            f"reference takes the fit of a segmentation model, not {type(fit).__name__}: what "
+            "dpyseg.fit returns, or the .fit of a Segmentation. Topic models have dpyseg.gibbs"
         )
     check_count("draws", draws, MOST_SWEEPS, least=4)
     check_count("chains", chains, MOST_CHAINS, least=2)
     warmup = draws // 2 if warmup is None else warmup
-    annealing = draws // 4 if annealing is None else annealing
+    annealing = draws if annealing is None else annealing
     check_count("warmup", warmup, MOST_SWEEPS, least=0)
     check_count("annealing", annealing, MOST_SWEEPS)
     check_seed(seed)
     with isolated(seed), single_threaded(), torch.no_grad():
         sampler = Sampler(fit, fitted_structure(fit), seed)
-        return Reference(fit, sampler.run(chains, draws, warmup, annealing))
+        return Reference(fit, sampler.run(chains, draws, warmup, annealing, progress))

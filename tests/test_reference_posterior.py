@@ -186,7 +186,7 @@ def test_the_evidence_of_simulated_dpys_is_within_0_3_nats():
 def test_annealing_alone_finds_the_evidence(tiny, monkeypatch):
     """On a photograph it has no help from labellings that are added up one by one."""
     monkeypatch.setattr(run, "MOST_COMMON", 0)
-    alone = dpyseg.reference(tiny.fit, draws=20, annealing=300)
+    alone = dpyseg.reference(tiny.fit, draws=10, chains=24, annealing=80)
     assert alone.log_evidence == pytest.approx(tiny.log_evidence, abs=0.3)
 
 
@@ -322,9 +322,24 @@ def test_r_hat_ignores_the_numbering_of_regions_and_finds_one_stuck_pair():
 
 
 def test_the_evidence_is_never_reported_below_the_elbo(tiny):
-    raised = replace(tiny, fit=replace(tiny.fit, elbo=tiny.log_evidence + 1))
+    raised = replace(tiny, fit=replace(tiny.fit, elbo=tiny.log_evidence + 2))
     assert raised.log_evidence == raised.fit.elbo and raised.gap == 0
-    assert raised.annealed_evidence == tiny.log_evidence and "no tighter" in repr(raised)
+    assert raised.annealed_evidence == tiny.log_evidence and "Raise annealing" in repr(raised)
+    assert raised.evidence_error > 2
+
+
+def test_an_estimate_that_still_rises_with_the_length_of_its_runs_has_a_wide_error(tiny):
+    samples = replace(tiny._samples, short_log_weights=tiny._samples.log_weights - 3)
+    rising = replace(tiny, _samples=samples)
+    assert rising.evidence_error == pytest.approx(3, abs=0.05)
+    assert "Raise annealing" in rising.notes[0]
+
+
+def test_a_huge_job_is_refused_and_a_bar_counts_every_sweep(tiny, photo_data, capsys):
+    with pytest.raises(ValueError, match="GB"):
+        dpyseg.reference(dpyseg.fit(DPY(), photo_data), draws=10**6)
+    dpyseg.reference(tiny.fit, draws=10, chains=2, progress=True)
+    assert "100%" in capsys.readouterr().err.split("\r")[-1]
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")

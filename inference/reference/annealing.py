@@ -26,7 +26,7 @@ from dpyseg.inference.reference.chain import Chain
 from dpyseg.inference.reference.target import Choices, Regions
 
 HIGHEST_PRICE = 10.0  # nats for each superpixel
-LOWEST_PRICE = 0.1  # nats for all the superpixels together
+LOWEST_PRICE = 2.0  # nats for all the superpixels together, from which it drops to 0
 #: Importance draws at a labelling: of the layers in all, and of any added sites.
 LAYER_DRAWS, ADDED_DRAWS = 128, 16
 
@@ -35,6 +35,11 @@ def key_of(state: Sequence[Regions]) -> bytes:
     """Equal for equal labellings. The categories of empty regions are summed out."""
     rows = [np.append(labels, classes[labels]) for labels, classes, _ in state]
     return np.concatenate(rows).astype(np.uint8).tobytes()
+
+
+def further_sweeps(steps: int) -> int:
+    """How long a run goes on, if some labellings are added up."""
+    return 1 + steps // 6
 
 
 def log_weight(
@@ -55,7 +60,7 @@ def log_weight(
     weights[:, 0] += _anneal(run, steps)
     if common:
         outside = 0
-        for _ in range(further := 1 + steps // 3):
+        for _ in range(further := further_sweeps(steps)):
             run.sweep()
             outside += key_of(run.state) not in common
         weights[:, 0] += np.log(outside / further) if outside else -np.inf

@@ -1,6 +1,6 @@
 """One Markov chain: the order of its steps, and its draws."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class Chain:
     point: Point
     state: list[Regions]
     rng: np.random.Generator
+    on_sweep: Callable[[], object]
 
     @property
     def log_joint(self) -> float:
@@ -46,6 +47,7 @@ class Chain:
         for number, clusters in enumerate(self.clusters):
             move_clusters(target, self.state, number, clusters, self.rng)
         self._appearances, self._priors = sweep_labels(target, self.state, self.rng)
+        self.on_sweep()
 
     def draw(self) -> dict[str, Tensor]:
         """The value of every latent site of the model, after the latest sweep."""

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from dpyseg.inference.draws import Latents, sample_latents
 from dpyseg.inference.record import Fit
 from dpyseg.inference.reference.added import AddedSites, Proposal
 from dpyseg.inference.reference.added_steps import AddedSteps
-from dpyseg.inference.reference.annealing import key_of, log_weight
+from dpyseg.inference.reference.annealing import further_sweeps, key_of, log_weight
 from dpyseg.inference.reference.chain import Chain
 from dpyseg.inference.reference.starts import STARTS, ImageStarts
 from dpyseg.inference.reference.target import Choices, refusals
@@ -23,7 +24,8 @@ from dpyseg.models.tracing.structure import Structure
 
 GUIDE_DRAWS = 200
 WARMUP_STAGES = 10
-RUNS_PER_CHAIN = 2  # of annealing
+SHORTER = 4  # the factor between the lengths of each chain's two runs of annealing
+MOST_BYTES = 4e9  # of all the draws
 MOST_COMMON = 128  # labellings whose evidence is added up one by one
 
 
@@ -50,6 +52,7 @@ class Samples:
     starts: tuple[str, ...]  #: of each chain
     guide: Latents  #: draws from the fit's guide, on one axis
     log_weights: np.ndarray  #: of the runs of annealing
+    short_log_weights: np.ndarray  #: of shorter runs, which show whether the length matters
 
 
 class Sampler:
@@ -60,6 +63,7 @@ class Sampler:
         self.added = AddedSites(fit.model, fit.data, structure)
         _refuse(list(self.added.refusals()))
         self._fit, self._structure, self._rng = fit, structure, np.random.default_rng(seed)
+        self._bar = tqdm(disable=True)
         self.guide_draws = sample_latents(fit.model, fit.guide, fit.data, structure, GUIDE_DRAWS)
         self.proposal = Proposal.of(self.added.positions(self.guide_draws, GUIDE_DRAWS))
         self._images = [
@@ -81,7 +85,8 @@ class Sampler:
         point = self.added.at(self.proposal.draw(rng, spread=0 if fitted else 2))
         state = point.target.start(list(zip(labels, classes, strict=True)), rng)[0]
         clusters = [image.clusters() for image in self._images]
-        return Chain(AddedSteps.of(self.added, self.proposal, rng), clusters, point, state, rng)
+        steps = AddedSteps.of(self.added, self.proposal, rng)
+        return Chain(steps, clusters, point, state, rng, self._bar.update)
 
     def _warmed_up(self, starts: Sequence[str], sweeps: int) -> list[Chain]:
         """The chains learn one another's borders as proposals, which are fixed from then on."""
@@ -96,19 +101,30 @@ class Sampler:
             chains = [replace(chain, clusters=clusters) for chain in chains]
         return chains
 
-    def run(self, chains: int, draws: int, warmup: int, annealing: int) -> Samples:
+    def run(self, chains: int, draws: int, warmup: int, annealing: int, progress: bool) -> Samples:
+        size = chains * draws * sum(x[0].nbytes for x in self.guide_draws.values())
+        if size > MOST_BYTES:
+            raise ValueError(
+                f"{chains} chains of {draws:,} draws would take {size / 1e9:,.0f} GB, and the "
+                f"limit is {MOST_BYTES / 1e9:.0f}: ask for fewer draws or superpixels"
+            )
+        lengths = annealing, max(annealing // SHORTER, 1)
+        total = chains * (warmup + draws + sum(lengths))
+        with tqdm(total=total, unit="sweep", disable=not progress) as self._bar:
+            return self._run(chains, draws, warmup, lengths)
+
+    def _run(self, chains: int, draws: int, warmup: int, lengths: Sequence[int]) -> Samples:
         starts = tuple(STARTS[min(number, len(STARTS) - 1)] for number in range(chains))
         runs = [_sample(chain, draws) for chain in self._warmed_up(starts, warmup)]
         anchors, common = [run.best for run in runs], _common(runs)
         if self._structure.gradient_sites:  # the guide's factors on those suit only its own labels
             fitted = replace(self.chain(STARTS[0]), added_steps=anchors[0].added_steps)
             anchors, common = [fitted] * chains, {}
-        weights = [
-            log_weight(c, self.proposal, annealing, common) for c in anchors * RUNS_PER_CHAIN
-        ]
+        self._bar.total += chains * sum(map(further_sweeps, lengths)) * bool(common)
+        weights = [[log_weight(c, self.proposal, n, common) for c in anchors] for n in lengths]
         latents, *densities = zip(*(run.draws for run in runs), strict=True)
         together = Draws(_stacked(latents), *map(np.stack, densities))
-        return Samples(together, starts, self.guide_draws, np.array(weights))
+        return Samples(together, starts, self.guide_draws, *np.array(weights))
 
 
 def _sample(chain: Chain, draws: int) -> Sampled:
