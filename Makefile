@@ -1,6 +1,6 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install -q -c constraints.txt
+INSTALL := $(BIN)/python -m pip install -q --no-compile -c constraints.txt
 PYTEST_SETTINGS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE MPLBACKEND=Agg
 
 .PHONY: demo test docs notebooks lint
@@ -12,7 +12,7 @@ demo: .venv/ready
 	@echo "Open demo/overlays/coffee.jpg"
 
 test: .venv/ready-dev
-	$(PYTEST_SETTINGS) $(BIN)/python -m pytest -n auto
+	$(PYTEST_SETTINGS) $(BIN)/python -m pytest -n auto --dist worksteal
 
 # Every page is read afresh, because Sphinx reports a page's problems only when it reads it.
 docs: .venv/ready-docs

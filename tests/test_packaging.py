@@ -27,6 +27,11 @@ assert all(module.__file__.startswith(sys.argv[1]) for module in modules)
 """
 
 
+def shipped(package):
+    files = (p for p in package.rglob("*", recurse_symlinks=True) if "__pycache__" not in p.parts)
+    return {p.relative_to(package): p.read_bytes() for p in files if p.is_file()}
+
+
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 @pytest.mark.parametrize("links", ["true", "false"], ids=["with links", "without links"])
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -56,6 +61,11 @@ def test_an_installed_copy_segments_a_photograph(route, links, tmp_path):
     shutil.rmtree(source)
     shutil.rmtree(clone)
     assert {p.name for p in site.iterdir() if "dist-info" not in p.name} == {"bin", "dpyseg"}
-    environment |= {"PYTHONPATH": str(site)}
-    run(sys.executable, "-c", USE, site, cwd=tmp_path)
-    assert (tmp_path / "out/labels/cat.png").exists()
+    assert shipped(site / "dpyseg") == shipped(ROOT / "src/dpyseg")
+    if (route, links) == (
+        "wheel",
+        "false",
+    ):  # the others have the same files, and compiling is slow
+        environment |= {"PYTHONPATH": str(site)}
+        run(sys.executable, "-c", USE, site, cwd=tmp_path)
+        assert (tmp_path / "out/labels/cat.png").exists()

@@ -213,7 +213,12 @@ def test_the_default_hpy_finds_several_regions_on_a_photograph(coffee):
 @pytest.mark.parametrize("kind", [MultiImageDPY, HPY])
 def test_a_collection_with_borders_labels_a_new_image(kind, album, tmp_path):
     found = dpyseg.discover(
-        album, model=kind(truncation=8, detail=3.0), superpixels=Watershed(100), jobs=1
+        album,
+        model=kind(truncation=8, detail=3.0),
+        superpixels=Watershed(100),
+        jobs=1,
+        batch_size=5,
+        batches=4,
     )
     found.save(tmp_path / "model.npz")
     collection = dpyseg.load(tmp_path / "model.npz")
