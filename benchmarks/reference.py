@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from typing import Any
 
 import numpy as np
 from shared import bsds_images, bsds_parser, print_table
@@ -22,7 +23,7 @@ HEADER = ["Model", "Image", "Fit (s)", "Ratio", "R-hat", "ESS", "Unsettled pairs
 HEADER += ["Regions", "Guide's regions", "Guide distance", "Chain distance"]
 
 
-def measured(model: dpyseg.models.Model, data: Data, **settings: int) -> list[str]:
+def measured(model: dpyseg.models.Model, data: Data, **settings: Any) -> list[str]:
     """Both times are CPU times. That of the reference includes its whole report."""
     times = [time.process_time()]
     fit = dpyseg.fit(model, data)
