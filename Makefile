@@ -1,6 +1,6 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install -q --no-compile -c constraints.txt
+INSTALL := $(BIN)/python -m pip install -q -c constraints.txt
 PYTEST_SETTINGS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE MPLBACKEND=Agg
 
 .PHONY: demo test docs notebooks lint
