@@ -1,7 +1,6 @@
 """The table of a study, and the paired differences that follow from it."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import combinations
@@ -13,6 +12,7 @@ import pandas as pd
 
 from dpyseg.analysis.footing import Caveats, marks, sticks_differ
 from dpyseg.analysis.paired import Estimate, verdicts
+from dpyseg.analysis.spreadsheets import as_csv
 from dpyseg.analysis.study_summary import MEASURES, Summary
 
 KEYS = ["variant", "image", "seed"]
@@ -25,8 +25,6 @@ COLUMNS |= dict.fromkeys(Caveats._fields, "boolean")
 COLUMNS |= {"sticks": "str", "slack": "float64", "notes": "str", "error": "str"}
 PAIRS = ["measure", "first", "second", "difference", "error", "low", "high", "wins", "images"]
 PAIRS += ["slack", "p", "verdict"]
-#: What a spreadsheet would take for a formula. Text that begins with the guard is guarded too.
-_FORMULA = re.compile(r"^(?=\s*[=+\-@'＝＋－＠]|[\t\r])")
 MOST_FAILURES = 5  # causes that a summary lists
 
 
@@ -212,12 +210,3 @@ class Study:
         grid = np.full([*map(len, labels)], np.nan, values.dtype)
         grid[codes] = values
         return dict(zip(labels[0], grid, strict=True))
-
-
-def as_csv(table: pd.DataFrame) -> bytes:
-    def guarded(cell: Any) -> Any:
-        return _FORMULA.sub("'", cell) if isinstance(cell, str) else cell
-
-    texts = {name: table[name].map(guarded) for name in table.select_dtypes(["str", "object"])}
-    text = table.assign(**texts).to_csv(index=False, lineterminator="\r\n")
-    return text.encode(errors="backslashreplace")

@@ -15,7 +15,8 @@ from dpyseg.analysis.pictures import overlay
 from dpyseg.api.files.finding import find_images, name_images
 from dpyseg.api.files.folder import open_folder
 from dpyseg.api.files.hashes import digest_of, unchanged
-from dpyseg.api.files.image_results import Entry, ImageResult
+from dpyseg.api.files.image_results import ImageResult
+from dpyseg.api.files.layout import Entry
 from dpyseg.api.files.writing import say
 from dpyseg.api.workers import Failure, default_jobs, workers
 from dpyseg.preprocessing import ImageError

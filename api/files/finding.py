@@ -4,15 +4,15 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from dpyseg.analysis.evaluation import SUFFIXES, files_by_name
-from dpyseg.api.files.folder import KINDS, SUBFOLDERS, SUMMARY
-from dpyseg.api.files.image_results import Entry, place_of
+from dpyseg.api.files.image_results import place_of
+from dpyseg.api.files.layout import KINDS, SUBFOLDERS, SUMMARY, Entry
 from dpyseg.api.files.writing import record_in, say
 from dpyseg.preprocessing.images.decoding import open_image
 from dpyseg.preprocessing.images.reading import ImageSource
@@ -125,19 +125,38 @@ def named_images(images: Any, out: Path | None) -> dict[str, ImageSource]:
 def paired_truths(images: Mapping[Path, Path], truth: Path) -> dict[Path, Path]:
     """Each image's truth: the file at the same path within its folder, or else of the same name."""
     truths = files_by_name(truth, (*SUFFIXES, ".npy"))
-    files = {path.resolve() for path in truths.values()}  # they may lie among the images
-    images = {path: own for path, own in images.items() if path.resolve() not in files}
-    if not images:
+    if not (images := apart_from(images, truths.values())):
         raise ValueError(f"{truth} holds the images themselves: --truth names their labels")
     if truth.is_file() and len(images) == 1:
         return dict.fromkeys(images, truth)
+    pairs = paired_by_name(images, truths, "truth")
+    for path in (path for path in images if path not in pairs):
+        raise ValueError(f"{truth} has no labels named {images[path].stem} for {path}")
+    return pairs
+
+
+def apart_from(images: Mapping[Path, Path], files: Iterable[Path]) -> dict[Path, Path]:
+    """The images without some files that describe them, which may lie among them."""
+    others = set(map(_real, files))
+    return {path: own for path, own in images.items() if _real(path) not in others}
+
+
+def paired_by_name(
+    images: Mapping[Path, Path], files: Mapping[str, Path], kind: str
+) -> dict[Path, Path]:
+    """The file of each image that has one among those that `files_by_name` found.
+
+    It is at the image's path within its folder, or else has its name. As the name of a result may,
+    it can keep the image's suffix before its own.
+    """
     owners: dict[Path, Path] = {}
     for path, own in images.items():
-        found = truths.get(own.with_suffix("").as_posix()) or truths.get(own.stem)
-        if found is None:
-            raise ValueError(f"{truth} has no labels named {own.stem} for {path}")
-        if owners.setdefault(found, path) != path:
-            raise ValueError(f"{found} is the truth of both {owners[found]} and {path}: rename one")
+        names = own.as_posix(), own.with_suffix("").as_posix(), own.name, own.stem
+        found = next((files[name] for name in names if name in files), None)
+        if found and owners.setdefault(found, path) != path:
+            raise ValueError(
+                f"{found} is the {kind} of both {owners[found]} and {path}: rename one"
+            )
     return {path: found for found, path in owners.items()}
 
 

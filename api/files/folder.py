@@ -19,11 +19,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from dpyseg.api.files import unsealed
 from dpyseg.api.files.hashes import archive_digest
-from dpyseg.api.files.image_results import IMAGE_FILES, Entry, ImageResult, files_of, place_of
+from dpyseg.api.files.image_results import ImageResult, place_of
+from dpyseg.api.files.layout import (
+    IMAGE_FILES,
+    MODEL,
+    REPORT,
+    SUBFOLDERS,
+    SUMMARY,
+    TABLES,
+    Entry,
+    files_of,
+    kinds_among,
+    level_kind,
+    levels_in,
+    locked,
+    role_of,
+)
 from dpyseg.api.files.seals import is_sealed, sealed
 from dpyseg.api.files.writing import (
     PARTIAL_FILES,
@@ -32,14 +45,10 @@ from dpyseg.api.files.writing import (
     is_remnant,
     not_ours,
     record_in,
-    say,
 )
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.preprocessing.images.reading import ImageSource, name_of
 
-SUMMARY, MODEL, REPORT, LOCK = "summary.json", "model.npz", "report.html", ".dpyseg.lock"
-KINDS = ("segments", "categories", "study")
-SUBFOLDERS = ("labels", "overlays", "boundaries", "uncertainty", "cache")
 #: What the summary keeps of an image when its label file, with the record, is edited or gone.
 KEPT = ("input", "source", "source_folder", "digest", "key", "model_digest", "seconds")
 MOST_UNWRITTEN = 2**26  # bytes of finished results that may wait for the next write
@@ -50,22 +59,12 @@ SUMMARY_SHARE = 0.1  # of the time that may go to rewriting the summary, in a ve
 def open_folder(out: Path, holds: str, tell: Callable[[str], None]) -> Iterator[ResultFolder]:
     """Lock a folder that holds one of `KINDS`, and leave it consistent however the run ends."""
     check_writable(out)
-    lock = FileLock(out / LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        say(f"waiting for another run to finish with {out}")
-        lock.acquire()
-    try:
+    with locked(out):
         folder = ResultFolder(out, holds, tell)
         try:
             yield folder
         finally:
             folder.flush()
-    finally:
-        with suppress(OSError):  # a waiting run notices, and makes the file again
-            (out / LOCK).unlink()
-        lock.release()
 
 
 class ResultFolder:
@@ -100,7 +99,7 @@ class ResultFolder:
     def check_free(self, names: Iterable[str], kinds: Iterable[str], *others: str) -> None:
         """Refuse, before any work, if files that are no results of this folder are in the way."""
         new = [(name, kind) for kind in kinds for name in names]
-        roles = [IMAGE_FILES[k].format(n) for n, k in new if k not in self.images.get(n, ())]
+        roles = [role_of(k, n) for n, k in new if k not in self.images.get(n, ())]
         for role in filter(self._is_users, [*roles, *others]):
             raise not_ours(self.out / role)
         for subfolder in {role.partition("/")[0] for role in roles}:
@@ -172,18 +171,24 @@ class ResultFolder:
         self._write_summary()
 
     def plan(
-        self, images: Mapping[str, ImageSource], key: str, digest: Callable[[str], str | None]
+        self,
+        images: Mapping[str, ImageSource],
+        key: str | Mapping[str, str],
+        digest: Callable[[str], str | None],
     ) -> list[str]:
         """The names whose results are missing or stale, and may be written.
 
-        `key` stands for all the settings, and `digest(name)` for the image's content.
+        `digest(name)` stands for an image's content, and `key` for all else that its result depends
+        on. That is one for all images, or one for each name.
         """
         wanted, self._planned = [], True
         for name, source in images.items():
             self._places[name] = place_of(source)
             entry = self._settle(name, self.images.get(name, {}))
             same_image = bool(entry) and entry.get("digest") == digest(name)
-            current = same_image and entry.get("key") == key
+            current = same_image and entry.get("key") == (
+                key if isinstance(key, str) else key[name]
+            )
             if same_image:  # it may have moved
                 entry |= self._places[name]
             if "edited" in entry:
@@ -195,7 +200,7 @@ class ResultFolder:
 
     def record(self, name: str) -> Entry | None:
         """The record in an image's label file, unless the user has changed that file."""
-        role = IMAGE_FILES["labels"].format(name)
+        role = role_of("labels", name)
         record = record_in(self.out / role) if self._is_intact(role) else None
         record = record and unsealed.upgraded_record(record, role)
         return record if record and record["labels"] == role else None
@@ -220,10 +225,11 @@ class ResultFolder:
         """Write the finished results, between two versions of the summary."""
         finished, self._finished, self._unwritten = self._finished, {}, 0
         old, pending = {name: self.images.pop(name, {}) for name in finished}, {}
+        known_kinds = self._kinds()
         for name, result in finished.items():
             roles = {}
-            for kind, pattern in IMAGE_FILES.items():
-                role = pattern.format(name)
+            for kind in kinds_among([*known_kinds, *result.files]):
+                role = role_of(kind, name)
                 with suppress(OSError):  # an old map goes even if every record of it is lost
                     if kind in result.files or is_sealed(self.out / role, role):
                         roles[kind] = role
@@ -248,7 +254,7 @@ class ResultFolder:
             for role in old_roles:
                 (self.out / role).unlink(missing_ok=True)
             for kind in sorted(result.files, key=lambda kind: kind == "labels"):
-                with atomically(self.out / IMAGE_FILES[kind].format(name)) as file:
+                with atomically(self.out / role_of(kind, name)) as file:
                     file.write(result.files[kind])
         except OSError as error:
             if error.errno not in (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EINVAL):
@@ -258,8 +264,12 @@ class ResultFolder:
             return False
         return True
 
+    def _kinds(self) -> list[str]:
+        """Every kind of file that an image may have in this folder."""
+        return [*IMAGE_FILES, *map(level_kind, levels_in(self.out))]
+
     def _keep_edits(self, name: str, current: bool) -> None:
-        roles = (pattern.format(name) for pattern in IMAGE_FILES.values())
+        roles = (role_of(kind, name) for kind in self._kinds())
         path = self.out / next(filter(self._is_users, roles))
         if current:
             self.tell(f"{path} has been changed, and is kept")
@@ -269,12 +279,11 @@ class ResultFolder:
 
     def _settle(self, name: str, known: Entry) -> Entry:
         """Make an image's entry agree with the files that are there, and return it."""
-        roles = {kind: pattern.format(name) for kind, pattern in IMAGE_FILES.items()}
         record = self.record(name) or {}
+        roles = {kind: role_of(kind, name) for kind in kinds_among([*record, *known])}
         entry = {field: known[field] for field in KEPT if known.get(field) is not None} | record
         entry = {k: value for k, value in entry.items() if k not in (*roles, "assignments")}
-        listed = [kind for kind in roles if kind in known or kind in record]
-        entry |= {kind: roles[kind] for kind in listed if os.path.lexists(self.out / roles[kind])}
+        entry |= {kind: role for kind, role in roles.items() if os.path.lexists(self.out / role)}
         if edited := list(filter(self._is_users, files_of(entry))):
             entry["edited"] = edited
         if not files_of(entry):
@@ -295,7 +304,8 @@ class ResultFolder:
                 unsettled[name] = {}
         for name, entry in unsettled.items():
             self._settle(name, entry)
-        nested = (path for name in SUBFOLDERS for path in (self.out / name).rglob(PARTIAL_FILES))
+        subfolders = (self.out / name for name in (*SUBFOLDERS, TABLES))
+        nested = (path for folder in subfolders for path in folder.rglob(PARTIAL_FILES))
         for path in (*self.out.glob(PARTIAL_FILES), *nested):
             path.unlink(missing_ok=True)
 

@@ -4,48 +4,36 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from dpyseg.api.files.layout import Entry, is_level, role_of
 from dpyseg.api.files.seals import sealed
 from dpyseg.api.files.writing import encoded
 from dpyseg.preprocessing.images.reading import ImageSource, name_of
-
-IMAGE_FILES = {
-    "labels": "labels/{}.png",
-    "overlay": "overlays/{}.jpg",
-    "boundaries": "boundaries/{}.png",
-    "uncertainty": "uncertainty/{}.png",
-}
-
-#: An image's entry in the summary.
-Entry = dict[str, Any]
 
 
 class ImageResult(NamedTuple):
     """One image's files, ready to be written. Any process can make this."""
 
-    files: dict[str, bytes]  #: by their kind in `IMAGE_FILES`
+    files: dict[str, bytes]  #: by their kind
     notes: Sequence[str] = ()
     seconds: float | None = None
 
     @classmethod
-    def of(cls, name: str, images: Mapping[str, np.ndarray], record: Entry) -> ImageResult:
+    def of(cls, name: str, parts: Mapping[str, np.ndarray | bytes], record: Entry) -> ImageResult:
         """Encode images by their kind. Labels take 16 bits, so that -1 becomes 65535."""
-        roles, files = {kind: IMAGE_FILES[kind].format(name) for kind in images}, {}
-        for kind, pixels in images.items():
-            if kind == "labels":
-                content = encoded(pixels.astype(np.uint16), ".png", roles | record)
-            else:
-                content = encoded(pixels, roles[kind][-4:])
+        roles, files = {kind: role_of(kind, name) for kind in parts}, {}
+        for kind, content in parts.items():
+            if not isinstance(content, bytes):
+                pixels = (
+                    content.astype(np.uint16) if kind == "labels" or is_level(kind) else content
+                )
+                own = roles | record if kind == "labels" else None
+                content = encoded(pixels, roles[kind][-4:], own)
             files[kind] = sealed(content, roles[kind])
         return cls(files, record.get("notes", ()))
-
-
-def files_of(entry: Entry) -> list[str]:
-    """The files that an entry lists, the labels first."""
-    return [entry[kind] for kind in IMAGE_FILES if kind in entry]
 
 
 def place_of(source: ImageSource) -> Entry:

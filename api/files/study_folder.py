@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dpyseg.analysis.study import Study, as_csv
+from dpyseg.analysis.spreadsheets import as_csv
+from dpyseg.analysis.study import Study
 from dpyseg.analysis.study_report import report
 from dpyseg.api.files.folder import REPORT, ResultFolder, open_folder
 from dpyseg.api.files.seals import is_sealed
@@ -51,10 +52,10 @@ class StudyFolder:
             self._folder.write(_role(key), json.dumps({"fit": record}, indent=2).encode())
 
     def finish(self, study: Study) -> None:
-        """Write the `RESULTS`. A table's seal goes at the end of a column of its own."""
+        """Write the `RESULTS`."""
         for role, table in ((FITS, study.fits), (DIFFERENCES, study.differences)):
             if len(table):
-                self._folder.write(role, as_csv(table.assign(checksum="")))
+                self._folder.write(role, as_csv(table, for_sealing=True))
         self._folder.write(REPORT, report(study).encode(errors="backslashreplace"))
 
 
