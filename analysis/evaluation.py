@@ -66,8 +66,11 @@ def score_files(predictions: Path, truth: Path, void: Sequence[Label] = ()) -> E
     return Evaluation(scores, float(np.mean(shares)))
 
 
-def files_by_name(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
-    """A file, or those in a folder, by their paths within it without the suffix."""
+def files_by_name(path: Path, suffixes: tuple[str, ...], kind: str = "") -> dict[str, Path]:
+    """A file, or those in a folder, by their paths within it without the suffix.
+
+    `kind` is what a message calls such files, if their suffixes are too many to list.
+    """
     if not path.exists():
         raise ValueError(f"{path}: no such file or folder")
     if path.is_file():
@@ -79,5 +82,5 @@ def files_by_name(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
             if found.setdefault(name, file) != file:
                 raise ValueError(f"{found[name]} and {file} have the same name: remove one")
     if not found:
-        raise ValueError(f"{path}: no {' or '.join(suffixes)} files")
+        raise ValueError(f"{path}: no {kind or ' or '.join(suffixes) + ' files'}")
     return found

@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from dpyseg.analysis.pictures import overlay
+from dpyseg.api.files.companions import Companion, Companions, key_with, pair_companions
 from dpyseg.api.files.finding import find_images, name_images
 from dpyseg.api.files.folder import open_folder
 from dpyseg.api.files.hashes import digest_of, unchanged
@@ -22,7 +23,7 @@ from dpyseg.api.workers import Failure, default_jobs, workers
 from dpyseg.preprocessing import ImageError
 from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.data import Scene
-from dpyseg.preprocessing.images.reading import Pixels, read_pixels
+from dpyseg.preprocessing.images.reading import read_pixels
 
 
 class Outcome(NamedTuple):
@@ -31,31 +32,50 @@ class Outcome(NamedTuple):
     scene: Scene
     ids: np.ndarray  #: of each superpixel
     entry: Entry  #: for the summary
-    maps: Mapping[str, np.ndarray] = {}  #: (H, W) from 0 to 1, by their kind in `IMAGE_FILES`
+    #: Further files by their kind, as pixels or as bytes. Labels given here are not painted again.
+    files: Mapping[str, np.ndarray | bytes] = {}
+
+
+class Task(NamedTuple):
+    name: str
+    path: Path
+    key: str  #: a hash of all but the image that its result depends on
+    companions: Mapping[Companions, Companion]  #: those that this image has
 
 
 @dataclass(frozen=True)
 class Batch:
-    work: Callable[[Pixels], Outcome]
-    key: str  #: a hash of all but the image that a result depends on
-    maps: Sequence[str] = ()  #: the kinds of map that `work` gives
+    #: Takes an image's pixels and, as keywords, the content of each companion that it has.
+    #: The exception is a mask, which the pixels carry.
+    work: Callable[..., Outcome]
+    key: str  #: a hash of the settings
+    kinds: Sequence[str] = ()  #: of the further files that `work` gives
     model_digest: str | None = None  #: of the model whose categories the ids are, if they are
+    companions: Sequence[Companions] = ()
 
     def run(self, inputs: Sequence[Path], out: Path, jobs: int | None) -> int:
         """Write the results that are missing or stale. Returns the exit status."""
         if jobs is not None:
             check_count("jobs", jobs, 1024)
         found, digest = find_images(inputs, out), cache(_digest_if_readable)
+        found, paired = pair_companions(found, self.companions)
         with open_folder(out, "categories" if self.model_digest else "segments", say) as folder:
             images = name_images(found, folder.results, digest)
-            folder.check_free(images, ("labels", "overlay", *self.maps))
+            folder.check_free(images, ("labels", "overlay", *self.kinds))
             if self.model_digest:
                 folder.take_model(self.model_digest, images)
-            names = folder.plan(images, self.key, lambda name: digest(images[name]))
+            keys = {name: key_with(self.key, paired[path]) for name, path in images.items()}
+            names = folder.plan(images, keys, lambda name: digest(images[name]))
+            tasks = [Task(name, images[name], keys[name], paired[images[name]]) for name in names]
             kept = len(images) - len(names) - len(folder.failed)
             with workers(jobs=min(jobs or default_jobs(len(names)), len(names))) as mapper:
-                done = mapper(self._make, [(name, images[name]) for name in names])
-                bar = tqdm(done, total=kept + len(names), initial=kept, unit="image")
+                accompanied = [task for task in tasks if task.companions]
+                for task, problem in zip(accompanied, mapper(_check, accompanied), strict=True):
+                    if isinstance(problem, Failure) and problem.names_image:
+                        raise ValueError(problem.message(task.path, task.name))
+                bar = tqdm(
+                    mapper(self._make, tasks), total=kept + len(names), initial=kept, unit="image"
+                )
                 for result, name in zip(bar, names, strict=True):
                     path = images[name]
                     if isinstance(result, Failure):
@@ -70,18 +90,25 @@ class Batch:
         print(f"{verb} {good} of {len(images)} images into {out}{note}")
         return int(good < len(images))
 
-    def _make(self, image: tuple[str, Path]) -> ImageResult:
-        (name, path), started = image, time.perf_counter()
+    def _make(self, task: Task) -> ImageResult:
+        (name, path, key, companions), started = task, time.perf_counter()
+        given = {each.kind: each.load(file) for each, file in companions.items()}
         with unchanged(path, digest := digest_of(path)):
-            pixels = read_pixels(path)
-        scene, ids, entry, maps = self.work(pixels)
+            # A mask is applied in reading, so that what it hides cannot set the range of values.
+            pixels = read_pixels(path, given.pop("mask", None))
+        scene, ids, entry, files = self.work(pixels, **given)
         assert scene.rgb is not None
-        images = {"labels": scene.paint(ids, pixels.rgb)}
-        images["overlay"] = overlay(scene.rgb, scene.graph.spread(ids))
-        images |= {kind: np.rint(255 * values).astype(np.uint8) for kind, values in maps.items()}
+        parts = {"labels": files["labels"] if "labels" in files else scene.paint(ids, pixels.rgb)}
+        parts |= {"overlay": overlay(scene.rgb, scene.graph.spread(ids)), **files}
+        entry |= {each.kind: str(file.path) for each, file in companions.items()}
         entry |= {"model_digest": self.model_digest} if self.model_digest else {}
-        result = ImageResult.of(name, images, entry | {"digest": digest, "key": self.key})
+        result = ImageResult.of(name, parts, entry | {"digest": digest, "key": key})
         return result._replace(seconds=round(time.perf_counter() - started, 3))
+
+
+def _check(task: Task) -> None:
+    for companions, file in task.companions.items():
+        companions.check(task.path, file)
 
 
 def _digest_if_readable(path: Path) -> str | None:

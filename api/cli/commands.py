@@ -12,17 +12,21 @@ from tqdm import tqdm
 
 from dpyseg.analysis.comparison import check_request, compare
 from dpyseg.api.cli.batch import Batch, Outcome
+from dpyseg.api.cli.extras import Extras
 from dpyseg.api.discover.run import SUPERPIXEL_COUNT, discover
 from dpyseg.api.discover.tasks import category_entry
+from dpyseg.api.files.companions import Companions
 from dpyseg.api.files.declarations import to_json
 from dpyseg.api.files.finding import find_images, name_images
 from dpyseg.api.files.hashes import archive_digest, cache_key
+from dpyseg.api.files.masks import read_mask
 from dpyseg.api.files.writing import say
 from dpyseg.api.loading import load
 from dpyseg.api.segmentation import segment
 from dpyseg.api.segmentation_fit import Collection, SegmentationFit
 from dpyseg.api.study.variants import BUILT_IN, with_settings
 from dpyseg.api.workers import default_jobs
+from dpyseg.inference.nested_levels import checked_details
 from dpyseg.inference.record import FitWarning
 from dpyseg.models import DPY, Model
 from dpyseg.preprocessing import NormalizedCuts, Watershed, preprocess
@@ -37,6 +41,9 @@ def segment_files(
     inputs: Sequence[Path],
     out: Path,
     uncertainty: bool,
+    table: bool,
+    levels: Sequence[float],
+    mask: Path | None,
     jobs: int | None,
     device: str,
     model: Path | None,
@@ -48,10 +55,13 @@ def segment_files(
     check_seed(settings["seed"])
     settings["detail"] = declared.detail
     source = {} if model is None else {"model": str(model)}
-    work = partial(_segment, declared, uncertainty, settings, source, check_device(device))
+    details = sorted(set(checked_details(declared, levels))) if levels else []
+    extras = Extras(uncertainty, table, tuple(details))
+    work = partial(_segment, declared, extras, settings, source, check_device(device))
     features = pretrained_features(settings["pretrained"])
-    key = cache_key(to_json(declared), settings, uncertainty, features, fitted=True)
-    batch = Batch(work, key, ("boundaries", "uncertainty") * uncertainty)
+    key = cache_key(to_json(declared), settings, extras, features, fitted=True)
+    companions = [] if mask is None else [Companions("mask", mask, read_mask)]
+    batch = Batch(work, key, extras.kinds, companions=companions)
     return batch.run(inputs, out, jobs if device == "cpu" else jobs or 1)
 
 
@@ -65,7 +75,7 @@ def model_in(path: Path | None) -> Model:
 
 def _segment(
     model: Model,
-    uncertainty: bool,
+    extras: Extras,
     settings: dict[str, Any],
     source: dict[str, str],
     device: Any,
@@ -74,12 +84,10 @@ def _segment(
     options = settings | {"superpixels": SUPERPIXELS[settings["superpixels"]]()}
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         result = segment(pixels, model=model, device=device, **options)
-    fit, maps = result.fit, {}
-    if uncertainty:
-        maps = {"boundaries": result.boundary_probability, "uncertainty": result.uncertainty}
+    fit = result.fit
     found = {"segments": result.count, "elbo": round(fit.elbo, 1), "converged": fit.converged}
     entry = found | source | settings | {"notes": fit.notes}
-    return Outcome(fit.data[0], result.assignments, entry, maps)
+    return Outcome(fit.data[0], result.assignments, entry, extras.files(result))
 
 
 def label_files(model: Path, inputs: Sequence[Path], out: Path, jobs: int | None) -> int:

@@ -10,6 +10,14 @@ from pathlib import Path
 
 COMPARED = ("dpy", "hpy", "multi-image-dpy", "distance-dpy", "thesis-guide")
 STUDIED = (*COMPARED, "dirichlet", "matern", "contour", "independent", "poisson", "potts")
+EXPORTED = ("coco", "cvat", "label-studio")
+#: Where a command's work is, if it is not in `commands`.
+MODULES = {
+    "export": ".exporting",
+    "features": ".features",
+    "learn": ".learning",
+    "study": ".studying",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,8 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command == "evaluate":
             return _evaluate(**options)
-        own = {"features": ".features", "learn": ".learning", "study": ".studying"}
-        module = import_module(own.get(command, ".commands"), __package__)
+        module = import_module(MODULES.get(command, ".commands"), __package__)
         return getattr(module, f"{options.pop('action', command)}_files")(**options)
     except ValueError as error:
         print(f"dpyseg: {error}", file=sys.stderr)
@@ -52,6 +59,14 @@ def _parser() -> argparse.ArgumentParser:
     _add_device(segment)
     add = segment.add_argument
     add("--uncertainty", action="store_true", help="also write boundaries/ and uncertainty/")
+    add("--table", action="store_true", help="also write tables/, with a row for each segment")
+    nested = "also write levels/: coarser and finer segments that nest with those in labels/"
+    add("--levels", type=float, nargs="+", default=(), metavar="DETAIL", help=nested)
+    masks = (
+        "leave out the pixels that are black or transparent in this image, or in the image of "
+        "the same name in this folder"
+    )
+    add("--mask", type=Path, metavar="FILE_OR_FOLDER", help=masks)
 
     learn = command("learn", "refit the model's settings to labelled images")
     _add_images(learn)
@@ -76,6 +91,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_images(label, out="labels/, overlays/ and summary.json")
     _add_jobs(label)
 
+    _add_export(command("export", "write an output folder's labels for other tools"))
+
     compare = command("compare", "fit several models to the same photographs and rank them")
     _add_images(compare)
     _add_preprocessing(compare)
@@ -97,6 +114,26 @@ def _parser() -> argparse.ArgumentParser:
     add("truth", type=Path, help="a BSDS .mat file or label PNG, or a folder of them")
     _add_void(evaluate)
     return parser
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="an output folder that has labels/")
+    add("--out", type=Path, required=True, metavar="FILE", help="a .json, or for cvat a .zip")
+    formats = "COCO JSON, palette PNGs with a label map, or Label Studio's tasks; default coco"
+    add("--format", choices=EXPORTED, default="coco", help=formats)
+    add("--polygons", action="store_true", help="for coco, polygons in place of run lengths")
+    levels = "in place of labels/, these of the levels that segment --levels wrote, or all"
+    add("--levels", type=_level, nargs="+", metavar="DETAIL", help=levels)
+    served = "for label-studio, what its addresses of the images begin with, before their paths"
+    add("--image-root", metavar="URL", help=served)
+
+
+def _level(text: str) -> float | str:
+    try:
+        return text if text == "all" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text} is neither a number nor all") from None
 
 
 def _add_study(parser: argparse.ArgumentParser) -> None:

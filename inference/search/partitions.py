@@ -1,5 +1,7 @@
 """Proposing partitions of an image: by merging, and by splitting what has been merged."""
 
+from typing import Self
+
 import numpy as np
 
 from dpyseg.inference.search.collapsed import Collapsed
@@ -25,6 +27,14 @@ class Partitions:
             pairs = self.cell_of * (found.max() + 1) + found
             self.cell_of = self.superpixels.partitioned(pairs[None]).labels[0]
         self.cells = self.superpixels.joined(self.cell_of)
+
+    @classmethod
+    def of_cells(cls, superpixels: Collapsed, cell_of: np.ndarray) -> Self:
+        """A search that keeps each of some (N,) cells whole. They are numbered from 0."""
+        search = cls.__new__(cls)
+        search.superpixels, search.cell_of = superpixels, cell_of
+        search.cells = superpixels.joined(cell_of)
+        return search
 
     def drawn(
         self, observers: Observers, count: int, rng: np.random.Generator, most: int | None = None
