@@ -164,12 +164,9 @@ def _paint_split(
     while True:
         (rows, columns), wanted = np.divmod(strays, width), pixels.take(strays)
         for down, across in ((-1, 0), (1, 0), (0, -1), (0, 1)):
-            near = labels[(rows + down).clip(0, height - 1), (columns + across).clip(0, width - 1)]
-            beside = pixels[
-                (rows + down).clip(0, height - 1), (columns + across).clip(0, width - 1)
-            ]
-            joins = (owners[near] == wanted) & (beside == wanted)
-            labels[rows[joins], columns[joins]] = near[joins]
+            beside = (rows + down).clip(0, height - 1), (columns + across).clip(0, width - 1)
+            joins = (owners[labels[beside]] == wanted) & (pixels[beside] == wanted)
+            labels[rows[joins], columns[joins]] = labels[beside][joins]
         if (left := owners[labels.take(strays)] != wanted).all():
             break
         strays = strays[left]

@@ -59,6 +59,7 @@ SECTIONS = {
         "docs/learning",
         "docs/discovering",
         "docs/output-folders",
+        "docs/exporting",
         "docs/recursive-lda",
         "docs/saving",
         "docs/preprocessing",

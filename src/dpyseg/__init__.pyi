@@ -9,6 +9,7 @@ from .analysis.reference import Reference as Reference
 from .analysis.study import Study as Study
 from .api.discover.result import Discovery as Discovery
 from .api.discover.run import discover as discover
+from .api.export.run import export as export
 from .api.features.estimator import TopicFeatures as TopicFeatures
 from .api.features.extractor import Extractor as Extractor
 from .api.features.extractor import Topics as Topics

@@ -1,0 +1,1 @@
+"""The labels of an output folder, in the formats of other tools."""
