@@ -62,17 +62,20 @@ class Runs:
         sums = np.add.reduceat(middles * (self.bottoms - self.tops)[:, None], self.firsts)
         return sums / self.areas[:, None]
 
-    def lengths(self) -> list[np.ndarray]:
-        """For each segment, the lengths of the stretches outside it and inside it, in turn.
+    def lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lengths of the stretches outside a segment and inside it, in turn.
 
-        The columns are read as one line. The first stretch is outside, and only it may be empty.
+        The columns are read as one line. A segment's first stretch is outside, and only it may be
+        empty. Returns those of all segments together, and the place at which each one's begin.
         """
         height, width = self.shape
-        changes = self.columns[:, None] * height + np.stack([self.tops, self.bottoms], 1)
-        found = []
-        for own in np.split(changes, self.firsts)[1:]:
-            wraps = own[:-1, 1] == own[1:, 0]  # from the foot of a column to the head of the next
-            kept = np.ones(own.shape, bool)
-            kept[:-1, 1] = kept[1:, 0] = ~wraps
-            found.append(np.trim_zeros(np.diff(own[kept], prepend=0, append=height * width), "b"))
-        return found
+        ends = np.full((len(self.tops), 3), height * width)  # of a gap, a run, and the last gap
+        ends[:, :2] = self.columns[:, None] * height + np.stack([self.tops, self.bottoms], 1)
+        last = np.diff(self.segments, append=-1) != 0
+        wraps = (ends[:-1, 1] == ends[1:, 0]) & ~last[:-1]  # from one column's foot to the next
+        kept = np.ones(ends.shape, bool)
+        kept[:-1, 1] = kept[1:, 0] = ~wraps
+        kept[:, 2] = last & (ends[:, 1] < ends[:, 2])
+        lengths, starts = np.diff(ends[kept], prepend=0), kept.cumsum()[3 * self.firsts] - 1
+        lengths[starts] = ends[self.firsts, 0]
+        return lengths, starts

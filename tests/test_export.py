@@ -18,6 +18,7 @@ import dpyseg
 from dpyseg.analysis.outlines import outlines
 from dpyseg.analysis.runs import Runs
 from dpyseg.api.cli.main import main
+from dpyseg.api.export import results
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 RELEASED = Path(__file__).parent / "released/format-1"
@@ -96,9 +97,11 @@ def read_brush(region):
 
 
 @pytest.mark.parametrize("polygons", [False, True])
-def test_pycocotools_reads_back_every_pixel(polygons):
+def test_pycocotools_reads_back_every_pixel(polygons, monkeypatch):
+    monkeypatch.setattr(results, "THREADED_PIXELS", 0)
     rng = np.random.default_rng(0)
     images = {"awkward": awkward(), "trip/empty": np.full((3, 4), -1), "one": np.zeros((1, 1), int)}
+    images["large"] = np.pad(awkward(), ((900, 0), (900, 0)))
     for number in range(40):
         shares = rng.dirichlet([0.5, 2, 1])
         images[f"noise{number}"] = rng.choice([-1, 0, 9], rng.integers(1, 25, 2), p=shares)

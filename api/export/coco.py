@@ -1,7 +1,7 @@
 """COCO's JSON of instances, with run lengths or polygons."""
 
 import json
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,7 +10,7 @@ from dpyseg.analysis.outlines import outlines
 from dpyseg.analysis.runs import Runs
 from dpyseg.api.export.results import LabelledImage, Results
 
-GROUPS = 7  # of five bits, which hold any difference of two lengths
+LIMITS = 16 * 32 ** np.arange(7)  # the least numbers that 1, 2, ... groups of bits cannot hold
 
 
 def write_coco(file: BinaryIO, results: Results, polygons: bool) -> None:
@@ -61,20 +61,21 @@ def _polygons(runs: Runs) -> list[Any]:
 
 
 def _run_lengths(runs: Runs) -> list[Any]:
-    return [{"size": runs.shape, "counts": _compressed(own)} for own in runs.lengths()]
+    return [{"size": runs.shape, "counts": text} for text in _compressed(*runs.lengths())]
 
 
-def _compressed(lengths: np.ndarray) -> str:
-    """COCO's text for run lengths.
+def _compressed(lengths: np.ndarray, starts: np.ndarray) -> list[str]:
+    """COCO's text for the run lengths of each segment.
 
     From the fourth on, a length is given by its difference from the last but one. Each number is
     cut into groups of five bits, the lowest first, until the rest only repeats its sign. A sixth
     bit says that another group follows, and the characters count from "0".
     """
-    numbers = lengths.copy()
-    numbers[3:] -= lengths[1:-2]
-    rests = numbers[:, None] >> 5 * np.arange(GROUPS)
-    goes_on = (rests < -16) | (rests > 15)
-    used = np.ones(rests.shape, bool)
-    used[:, 1:] = goes_on[:, :-1]
-    return (ord("0") + (rests & 31) + 32 * goes_on)[used].astype(np.uint8).tobytes().decode()
+    places = np.arange(len(lengths)) - starts.repeat(np.diff(starts, append=len(lengths)))
+    numbers = np.where(places < 3, lengths, lengths - np.roll(lengths, 2))
+    sizes = 1 + np.searchsorted(LIMITS, np.maximum(numbers, ~numbers), "right")
+    firsts = sizes.cumsum() - sizes
+    groups = np.arange(sizes.sum()) - firsts.repeat(sizes)
+    codes = (numbers.repeat(sizes) >> 5 * groups & 31) + 32 * (groups + 1 < sizes.repeat(sizes))
+    text = (ord("0") + codes).astype(np.uint8).tobytes().decode()
+    return [text[start:stop] for start, stop in pairwise([*firsts[starts].tolist(), len(text)])]

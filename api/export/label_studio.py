@@ -33,7 +33,8 @@ def write_tasks(file: BinaryIO, results: Results, image_root: str) -> dict[str, 
             # A brush mask goes along the rows, which are the columns of the transpose.
             runs = Runs.of(results.labels(layer).T)
             size = {"original_width": runs.shape[0], "original_height": runs.shape[1]}
-            for id_, lengths in zip(runs.ids.tolist(), runs.lengths(), strict=True):
+            stretches = np.split(*runs.lengths())[1:]
+            for id_, lengths in zip(runs.ids.tolist(), stretches, strict=True):
                 labels.setdefault(name := results.class_of(layer, id_), id_)
                 value = {"format": "rle", "brushlabels": [name], "rle": list(_packed(lengths))}
                 tags = {"type": "brushlabels", "from_name": "label", "to_name": "image"}

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path, PurePath, PurePosixPath
@@ -15,11 +16,12 @@ from tqdm import tqdm
 
 from dpyseg.analysis.label_files import NO_SEGMENT_IN_16_BITS, read_labellings
 from dpyseg.api.files.layout import SUMMARY, Entry, detail_name, is_level, level_kind, role_of
-from dpyseg.preprocessing.images.decoding import decode_file
+from dpyseg.preprocessing.images.decoding import decode_file, open_image
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.images.raster import ImageError
 
 MOST_THREADS = 4  # since each holds a whole image
+THREADED_PIXELS = 10**6  # on smaller images, threads mostly wait for each other
 Levels = float | Sequence[float] | Literal["all"] | None
 
 
@@ -100,9 +102,10 @@ class Results:
 
     def each[T](self, work: Callable[[LabelledImage], T]) -> Iterator[T]:
         """In order. Threads will do, since decoding, compressing and NumPy release the GIL."""
-        threads = min(os.process_cpu_count() or 1, MOST_THREADS)
-        with ThreadPoolExecutor(threads) as pool:
-            done = pool.map(work, self.images, buffersize=2 * threads)
+        with ThreadPoolExecutor(threads := min(os.process_cpu_count() or 1, MOST_THREADS)) as pool:
+            done: Iterator[T] = map(work, self.images)
+            if _pixels_in(self.images[0].layers[0].path) >= THREADED_PIXELS:
+                done = pool.map(work, self.images, buffersize=2 * threads)
             yield from tqdm(done, total=len(self.images), unit="image", disable=not self.progress)
 
     def _from_colours(
@@ -123,6 +126,12 @@ class Results:
         opaque = colours[painted] % 2**48  # a soft brush varies only the alpha
         ids[painted] = last + 1 + np.unique(opaque, return_inverse=True)[1]
         return ids, labelled
+
+
+def _pixels_in(path: Path) -> int:
+    with suppress(OSError, ValueError, SyntaxError), open_image(path) as image:
+        return image.width * image.height
+    return 0
 
 
 def _summary(folder: Path) -> dict[str, Any]:
