@@ -101,6 +101,28 @@ def test_indices_are_ids_only_while_the_palettes_agree(save):
     assert pickle.loads(pickle.dumps(legend)) in {Legend.of([second, first])}
 
 
+@pytest.mark.parametrize(
+    ("greys", "transparent", "ids"),
+    [
+        ([0, 9, 4, 7], None, [0, 9, 4, 7]),
+        ([0] * 4, None, [0, 1, 2, 3]),
+        ([0, 0, 9, 40], 0, [0, 1, 2, 3]),
+    ],
+)
+def test_a_palette_of_dark_greys(save, greys, transparent, ids):
+    image = Image.fromarray(IDS)
+    image.putpalette(np.repeat(greys, 3).tolist())
+    options = {} if transparent is None else {"transparency": transparent}
+    assert np.array_equal(read(save(image, **options)), np.take(ids, IDS))
+
+
+def test_white_strokes_are_a_colour_among_files_of_colours(save):
+    white = save(np.array([BLACK, WHITE], np.uint8)[IDS.clip(0, 1)])
+    legend = Legend.of([white, save(coloured(BLACK), "b.png"), np.zeros((3, 3))])
+    assert legend.names() == {1: "#ffffff", 2: "#ff0000", 3: "#28b446", 4: "#0000ff"}
+    assert np.array_equal(legend.read(white), IDS > 0)
+
+
 def test_arrays_are_taken_as_they_are():
     for marks in (IDS.astype(float), torch.tensor(IDS), IDS.astype(np.uint16), coloured() / 255):
         result = read(marks, {1: "a", 3: "a"})
@@ -165,6 +187,13 @@ def test_fringes_and_crossings_are_not_classes(ground, brush, width, opacity, re
 def test_a_thin_soft_stroke_joins_its_colour_in_another_file():
     thin, thick = agg(WHITE, 1, 255, None), agg(WHITE, 7, 255, None)
     assert Legend.of([thin, thick]).colours() == {1: RED, 2: GREEN, 3: BLUE}
+
+
+def test_a_jpeg_saved_again_as_a_png_is_refused(save):
+    with Image.open(save(agg(WHITE, 7, 255, None).convert("RGB"), "a.jpg")) as jpeg:
+        path = save(jpeg)
+    with pytest.raises(ImageError, match="once a JPEG"):
+        Legend.of([path])
 
 
 def test_a_click_on_a_soft_stroke_survives():
@@ -238,7 +267,7 @@ def test_each_way_of_writing_names(save, text):
         ("1 a\n1 b", "utf-8", "both 'a' and 'b'"),
         ("1 a\nb\n3 c", "utf-8", "'b' is unlike the others"),
         ("id,name\n1,a\nx,b", "utf-8", "whole number"),
-        ("\n", "utf-8", "no names"),
+        ("id,name\n", "utf-8", "no names"),
         ("sky", "utf-16", "save it as UTF-8"),
     ],
 )

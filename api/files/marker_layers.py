@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 from torch import Tensor
 
 from dpyseg.api.files.masks import LOSSY_FORMATS
@@ -22,6 +23,7 @@ from dpyseg.api.files.strokes import (
     word_of,
 )
 from dpyseg.preprocessing.images.decoding import decode_file, decode_image, open_image
+from dpyseg.preprocessing.images.deep import SHALLOW_GREY_STEPS
 from dpyseg.preprocessing.images.levels import unpremultiplied
 from dpyseg.preprocessing.images.raster import ImageError, Raster, check_single
 
@@ -73,7 +75,8 @@ def _from_array(marks: np.ndarray | Tensor, named: Mapping[Colour, int]) -> Laye
         )
     if array.ndim == 2 or array.shape[2] == 1:
         return Layer(_exact_ids(array.reshape(array.shape[:2])))
-    return Layer(strokes=_strokes(_packed(_bytes(array)), named))
+    words = _packed(_bytes(array))
+    return Layer(strokes=_strokes(words, _ground(words), named))
 
 
 def _from_image(image: Image.Image, path: Path | None, named: Mapping[Colour, int]) -> Layer:
@@ -86,10 +89,12 @@ def _from_image(image: Image.Image, path: Path | None, named: Mapping[Colour, in
     if image.mode == "P":
         check_single(getattr(image, "n_frames", 1) if path else 1)
         return _from_palette(decode_image(image, as_ids=True).samples[..., 0], image, named)
-    one_bit = image.mode == "1"
-    raster = decode_file(path, not one_bit) if path else decode_image(image, as_ids=True)
+    # Grey of under 8 bits is read as it is shown, so that a white ground is seen to be white.
+    layout = str(image.tile[0].args) if path and isinstance(image, PngImageFile) else ""
+    step = SHALLOW_GREY_STEPS.get("1" if image.mode == "1" else layout, 1)
+    raster = decode_file(path, as_ids=step == 1) if path else decode_image(image, as_ids=True)
     layer = _from_raster(raster, named)
-    return layer._replace(ids=layer.ids // 255) if one_bit and layer.ids is not None else layer
+    return layer._replace(ids=layer.ids // step) if step > 1 and layer.ids is not None else layer
 
 
 def _from_raster(raster: Raster, named: Mapping[Colour, int]) -> Layer:
@@ -126,7 +131,7 @@ def _from_words(words: np.ndarray, named: Mapping[Colour, int]) -> Layer:
         return Layer(strokes=find_strokes(words, None, named))
     values = words[words != word_of(ground)]
     if ((values ^ values >> 8) & 0xFFFF).any():
-        return Layer(strokes=_strokes(words, named))
+        return Layer(strokes=_strokes(words, ground, named))
     if ground == BLACK and (values & 255).max(initial=0) < VISIBLE:
         return Layer(words.astype(np.uint8).astype(np.uint16))
     strokes = find_strokes(words, ground, named)
@@ -146,13 +151,17 @@ def _from_palette(indices: np.ndarray, image: Image.Image, named: Mapping[Colour
     swatches = image.crop((0, 0, 256, 1))  # which keeps the palette and its transparency
     swatches.putdata(range(256))
     table = _packed(np.asarray(swatches.convert("RGBA")))[0]
-    used, words = used_ids(indices), table[indices]
+    words, marked = np.full(indices.shape, table[0]), indices != 0
+    words[marked] = table[indices[marked]]  # which is quicker than looking up every pixel
+    used = used_ids(indices)
     colours = {index: colour_of(table[index]) for index in used}
     opacity = table[used] >> 24
-    if all(max(colour) == min(colour) < VISIBLE for colour in colours.values()) and all(opacity):
-        greys = (table & 255).astype(np.uint16) * (table > 0xFFFFFF)
-        if greys[0] < VISIBLE and greys[used].any():  # an optimiser has given grey ids a palette
-            return Layer(greys[indices])
+    shown = table[[0, *used]]
+    shown = shown[shown > 0xFFFFFF]
+    greys = (table & 255).astype(np.uint16) * (table > 0xFFFFFF)
+    is_dark = all(max(c) == min(c) < VISIBLE for c in map(colour_of, shown))
+    if is_dark and len(set(greys[[0, *used]])) > len(used):  # an optimiser gave grey ids a palette
+        return Layer(greys[indices])
     first = colour_of(table[0]) if table[0] >> 24 else None
     ground = _ground(words)
     if ground is not None:
@@ -173,8 +182,7 @@ def _from_palette(indices: np.ndarray, image: Image.Image, named: Mapping[Colour
     return Layer(indices.astype(np.uint16), strokes, colours)
 
 
-def _strokes(words: np.ndarray, named: Mapping[Colour, int]) -> Strokes:
-    ground = _ground(words)
+def _strokes(words: np.ndarray, ground: Colour | None, named: Mapping[Colour, int]) -> Strokes:
     strokes = find_strokes(words, ground, named)
     if ground is not None and strokes.inks:
         areas = np.bincount(strokes.ink_of) / words.size
@@ -230,6 +238,13 @@ def _bytes(samples: np.ndarray) -> np.ndarray:
 
 def _packed(samples: np.ndarray) -> np.ndarray:
     """(H, W) words of RGBA, which compare and sort many times as fast as rows of four bytes."""
+    if samples.shape[2] == 3:
+        flat, words = np.ascontiguousarray(samples).ravel(), np.empty(samples.shape[:2], "<u4")
+        # Each word runs into the next pixel, whose byte gives way to the alpha.
+        overlapping = np.ndarray(words.size - 1, "<u4", flat, strides=(3,))
+        np.bitwise_or(overlapping, word_of(BLACK), out=words.ravel()[:-1])
+        words[-1, -1] = word_of(samples[-1, -1])
+        return words
     if samples.shape[2] != 4:
         grid = samples[..., 0] if samples.shape[2] == 1 else samples
         samples = np.asarray(Image.fromarray(grid).convert("RGBA"))

@@ -1,6 +1,7 @@
 """The classes that a set of markers holds, with the same id for each in every file."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -161,7 +162,11 @@ def _shared_palette(
         for index, colour in (file.palette or {}).items():
             if palette.setdefault(index, colour) != colour:
                 return None
-    return palette if len(set(palette.values())) == len(palette) else None
+    # One file may show two indices alike. But a colour whose index varies has been moved.
+    for colour, count in Counter(palette.values()).items():
+        if all([*(file.palette or {}).values()].count(colour) < count for file in files):
+            return None
+    return palette
 
 
 def _check_colours(

@@ -161,7 +161,7 @@ def _lines(path: Path) -> list[str]:
 def _parse(lines: list[str]) -> list[Entry]:
     if not lines:
         return []
-    if table := _table(lines):
+    if (table := _table(lines)) is not None:
         return table
     entries = [_entry(line) for line in lines]
     keys = [(entry.id is not None, entry.colour is not None) for entry in entries]
@@ -177,6 +177,8 @@ def _parse(lines: list[str]) -> list[Entry]:
             "or give only names"
         )
     names = [_unquoted(line) for line in lines]
+    if all(re.fullmatch(ID, name) for name in names[1:]) and names[0].casefold() == "id":
+        raise ValueError("it has ids, but no column of names")
     return [Entry(name) for name in names[names[0].casefold() in NAME_HEADINGS[:-1] :]]
 
 

@@ -105,7 +105,7 @@ def find_strokes(words: np.ndarray, ground: Colour | None, named: Collection[Col
             soft = True
             places = np.column_stack(np.divmod(pixels[own], words.shape[1]))
             brush[own], exact[own] = blot.without_fringes(places, named)
-        else:
+        elif len(pixels) < words.size / 2:  # or else these are filled regions, and not strokes
             crossings = blot.crossings(list(range(len(blot.shades))), named)
             for shade in blot.shades[crossings]:
                 # Where strokes cross, they hem the patch in. A label of its own meets the ground.
@@ -157,7 +157,7 @@ class _Blot:
         """Those that are one half-opaque stroke over another: top + (1 - opacity) × bottom."""
         if self.is_grey or len(shades) > MAX_SOFT_COLOURS:
             return []
-        found = set()
+        found: set[int] = set()
         clear = [shade for shade in shades if self.strength[shade] < 240]
         for top, bottom in product(clear, shades):
             extra = self.paints[shades] - self.paints[top]
@@ -190,7 +190,7 @@ class _Blot:
         return brush, exact
 
     def _brushes(self, named: Collection[Colour]) -> list[int]:
-        """The shades that fill an area, and then the strongest that those cannot be mixed into."""
+        """The shades that fill an area, and then the commonest that those cannot be mixed into."""
         order = np.lexsort((-self.counts, -self.strength))
         order = order[self.strength[order] >= max(FAINT, 0.15 * self.strength.max())]
         brushes: list[int] = []
@@ -201,29 +201,48 @@ class _Blot:
             order = order[~self._mixed(order, brushes)]
             if not len(order):
                 break
-            brushes.append(order[0])
+            brushes.append(self._commonest_hue(order))
         else:
             raise ImageError(PHOTOGRAPH)
         crossings = self.crossings(brushes, named)
         brushes = [shade for shade in brushes if shade not in crossings]
-        # A blend can be stronger than the thin strokes that made it, and so be found before them.
-        for shade in [shade for shade in brushes if not self.has_core[shade]]:
+        # A blend can be found before one of the thin strokes that made it.
+        for shade in [shade for shade in brushes[::-1] if not self.has_core[shade]]:
             others = [other for other in brushes if other != shade]
             if self._mixed(np.array([shade]), others + crossings)[0]:
                 brushes = others
+        self._refuse_specks(brushes)
         return brushes
+
+    def _commonest_hue(self, shades: np.ndarray) -> int:
+        """Of `shades`, which go from strong to faint, the strongest with the most paint's hue."""
+        paints = self.paints[shades]
+        hues = paints / np.linalg.norm(paints, axis=1, keepdims=True)
+        alike = hues[:: len(hues) // 256 + 1] @ hues.T > np.cos(np.radians(1.5))
+        amounts = alike @ (self.counts * self.strength)[shades]
+        return shades[alike[amounts.argmax()].argmax()]
+
+    def _refuse_specks(self, brushes: list[int]) -> None:
+        """A brush fades in its own hue. JPEG scatters faint pixels of every hue around it."""
+        stray = (self.strength >= 4) & (self.strength < FAINT)
+        for paint in self.paints[brushes]:
+            rest = self.paints - np.outer(_tints(self.paints, paint)[0], paint)
+            stray &= np.abs(rest).max(1) > self.strength / 3
+        if brushes and self.counts[stray].sum() > max(16, 0.1 * self.counts.sum()):
+            raise ImageError(PHOTOGRAPH)
 
     def _mixed(self, shades: np.ndarray, brushes: list[int]) -> np.ndarray:
         """Which of the shades the brushes can make."""
         paints, mixed = self.paints[shades], np.zeros(len(shades), bool)
-        most = np.inf if self.ground is None else OVERSHOOT
+        most = np.inf if self.ground is None else OVERSHOOT * 255
         # Among many brushes, some three could make any colour.
         sizes = (1, 2, 3) if len(brushes) <= 6 else (1, 2)
         for parts in (parts for size in sizes for parts in combinations(brushes, size)):
             basis = self.paints[list(parts)]
             weights = (paints @ np.linalg.pinv(basis, 0.01)).clip(-0.15, None)
             error = np.abs(paints - weights @ basis).max(1)
-            mixed |= (error <= TOLERANCE * np.abs(basis).max()) & (weights.sum(1) <= most)
+            cover = weights @ self.strength[list(parts)]
+            mixed |= (error <= TOLERANCE * np.abs(basis).max()) & (cover <= most)
         return mixed
 
 
