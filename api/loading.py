@@ -21,6 +21,7 @@ from dpyseg.api.files.saved_models import saved_model
 from dpyseg.api.files.upgrading import as_it_was, upgrade_declarations, upgrade_params
 from dpyseg.api.fitting import record_for
 from dpyseg.api.segmentation_fit import Collection
+from dpyseg.api.teach.classes import Classes
 from dpyseg.guides import Guide, RLDAGuide
 from dpyseg.guides.base import BaseGuide
 from dpyseg.inference.measuring import belief_shapes
@@ -41,7 +42,7 @@ def load(
     features: Sequence[Feature] | None = None,
     superpixels: Superpixels | None = None,
 ) -> Any:
-    """Read what `save_model`, or the `save` of a `Fit`, `Collection` or `Extractor`, wrote.
+    """Read what `save_model` wrote, or the `save` of a fit, of classes or of an `Extractor`.
 
     A file holds no code. If you saved a model, guide, features or superpixel method with parts
     of your own, pass it again here.
@@ -59,7 +60,7 @@ def load(
     (400, 600)
     """
     with read_archive(path) as (header, arrays):
-        kinds = ("model", "extractor", "collection", "fit")
+        kinds = ("model", "extractor", "collection", "classes", "fit")
         require(header["kind"] in kinds, "it is of no known kind")
         if header["kind"] == "model":
             return saved_model(header, arrays)
@@ -71,9 +72,10 @@ def load(
         declared = given_or_saved("model", model, header["model"])
         if header["model"] not in (None, to_json(declared)):
             raise FormatError(f"{path} was saved with another model: leave out model=")
-        if header["kind"] == "collection":
+        if header["kind"] != "fit":
+            labeller = Collection if header["kind"] == "collection" else Classes
             vocabulary = vocabulary_from(header, arrays, superpixels, features)
-            return Collection.from_archive(header, arrays, declared, vocabulary)
+            return labeller.from_archive(header, arrays, declared, vocabulary)
         data = saved_data(header, arrays, superpixels, features)
         try:
             return _fit(declared, data, saved_record(header, guide), header, arrays)

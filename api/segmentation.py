@@ -1,24 +1,36 @@
 """`segment`, and the object that it returns."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
 from dpyseg.analysis.metrics import agreement, disputed_share
 from dpyseg.analysis.pictures import borders
+from dpyseg.analysis.segment_table import segment_table
+from dpyseg.api.files.markers import Legend, MarkerSource
 from dpyseg.api.fitting import fit
+from dpyseg.api.marking import Marking
 from dpyseg.api.segmentation_fit import SegmentationFit
+from dpyseg.api.selection import Selection, checked, gather
+from dpyseg.inference.nested_levels import nested_levels
 from dpyseg.inference.observer_draws import ObserverDraws
 from dpyseg.models import DPY, Model
 from dpyseg.models.isolation import serial_blas, single_threaded
-from dpyseg.preprocessing import NO_SEGMENT, Scene, Superpixels, Watershed, preprocess
+from dpyseg.models.object_layers import GUIDED_LAYER, PLAIN_LAYER
+from dpyseg.preprocessing import NO_SEGMENT, Picture, Scene, Superpixels, Watershed
+from dpyseg.preprocessing.canvas import Canvas
 from dpyseg.preprocessing.checks import check_count, check_seed
 from dpyseg.preprocessing.exclusion import lazy_property, public
-from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
+from dpyseg.preprocessing.images.reading import ImageSource, Pixels, read_pixels
+from dpyseg.preprocessing.marks import Marks
+from dpyseg.preprocessing.pipeline import counted
 from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, connected_segments
+from dpyseg.preprocessing.vocabulary import check_methods
 
 DRAWS = 128  # behind each calibrated summary
 PAIRS_AT_ONCE = 2**14  # in `same_segment`, each of which is compared in every draw
@@ -31,9 +43,9 @@ def segments_of(scene: Scene, regions: np.ndarray) -> np.ndarray:
     return connected_segments(scene.graph, regions, SMALLEST_SEGMENT).astype(np.int32)
 
 
-def _narrowed(ids: np.ndarray) -> np.ndarray:
-    """In the narrowest type that holds `NO_SEGMENT` and `ids.max() + 1`, the count of segments."""
-    return ids.astype(np.min_scalar_type(-int(ids.max()) - 2))
+def _narrowest(largest: int) -> np.dtype:
+    """The type that just holds `NO_SEGMENT` and `largest + 1`, the count of segments."""
+    return np.min_scalar_type(-int(largest) - 2)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,24 +54,70 @@ class Segmentation:
 
     fit: SegmentationFit  #: a fit of one image
     rgb: np.ndarray | None = None  #: the input's pixels, whose edges enlarged borders follow
+    _marking: Marking | None = None
+    _picture: Picture | None = None  # with the networks' maps, which `select` uses again
 
     @lazy_property
     def labels(self) -> np.ndarray:
         """(H, W) at the input's size: connected segments, numbered from 0, the largest first.
 
-        Masked and fully transparent pixels have `NO_SEGMENT`, which is -1.
+        Masked and fully transparent pixels have `NO_SEGMENT`, which is -1. With markers, a marked
+        segment has its marker's id, and the others follow the largest of those.
         """
-        return self.fit.data[0].paint(self.assignments, self.rgb)
+        return self._painted(self.assignments)
 
     @lazy_property
     def assignments(self) -> np.ndarray:
         """(N,): the segment of each superpixel."""
-        return segments_of(self.fit.data[0], self.fit.assignments[0])
+        return self._ids(self._segments)
 
     @property
     def count(self) -> int:
         """The number of segments."""
-        return int(self.assignments.max()) + 1
+        return int(self._segments.max()) + 1
+
+    @public
+    def select(
+        self, inside: ArrayLike = (), outside: ArrayLike = (), box: ArrayLike | None = None
+    ) -> Selection:
+        """One object, from clicks on it and beside it, a box around it, or both.
+
+        Each call takes all the clicks so far. The first prepares the image, and the others are
+        quick. The object need not be made of this result's segments.
+
+        Parameters
+        ----------
+        inside, outside
+            Lists of (row, column) in the input.
+        box
+            (top, left, bottom, right), as in scikit-image: the bottom and the right lie just
+            outside it. Nothing outside the box is selected.
+
+        Examples
+        --------
+        >>> import dpyseg, skimage.data
+        >>> result = dpyseg.segment(skimage.data.coffee())
+        >>> cup = result.select(inside=[(150, 290)], outside=[(330, 240)])
+        >>> bool(cup.mask[150, 290]), bool(cup.mask[330, 240]), cup.probability.shape
+        (True, False, (400, 600))
+        """
+        said = checked(self.fit.data[0], inside, outside, box)
+        layer = GUIDED_LAYER if "patches" in self._canvas.scene.values else PLAIN_LAYER
+        return Selection.of(layer, gather(self._canvas, *said), self.rgb)
+
+    @public
+    def levels(self, details: Iterable[float]) -> np.ndarray:
+        """(L, H, W): the segments at each of some values of `detail`, nested in one another.
+
+        Each segment of a finer level lies within one segment of each coarser level. The level at
+        this result's own detail is `labels`, and the segments of the others count from 0.
+        """
+        return nested_levels(self.fit, self.assignments, self.labels, self.rgb, details)
+
+    @public
+    def table(self) -> pd.DataFrame:
+        """A row for each segment: its area, box, centre, mean colour and certainty."""
+        return segment_table(self.fit.data[0], self.assignments, self.labels, self.rgb, self._draws)
 
     @public
     def sample(self, count: int, seed: int = 0) -> np.ndarray:
@@ -70,10 +128,11 @@ class Segmentation:
         """
         check_count("count", count, 10**5)
         check_seed(seed)
-        scene, draws = self.fit.data[0], _narrowed(self._drawn(count, seed))
-        painted = np.empty((count, *scene.input_size), draws.dtype)
+        draws = self._ids(self._drawn(count, seed))
+        largest = max(draws.max(), self._marking.marks.pixels.max() if self._marking else 0)
+        painted = np.empty((count, *self.fit.data[0].input_size), _narrowest(largest))
         for labels, draw in zip(painted, draws, strict=True):
-            labels[:] = scene.paint(draw, self.rgb)
+            labels[:] = self._painted(draw)
         return painted
 
     @lazy_property
@@ -87,7 +146,7 @@ class Segmentation:
     def uncertainty(self) -> np.ndarray:
         """(H, W), from 0 to 1: the calibrated chance that `labels` is wrong about whether this
         pixel shares a segment with a random other."""
-        scene, own = self.fit.data[0], self.assignments
+        scene, own = self.fit.data[0], self._segments
         disputes = [disputed_share(own, draw, scene.graph.areas) for draw in self._draws]
         return scene.paint(np.mean(disputes, 0).astype(np.float32))
 
@@ -106,7 +165,7 @@ class Segmentation:
             ):
                 raise ValueError(f"a pixel is a whole (row, column) within {index.shape}")
             axes += [pixels[..., 0], pixels[..., 1]]
-        segments = np.ascontiguousarray(_narrowed(self._draws).T)
+        segments = np.ascontiguousarray(self._draws.T, _narrowest(self._draws.max()))
         chances = np.empty(np.broadcast(*axes).shape, np.float32)  # exact, for shares of DRAWS
         flags: Any = ["external_loop", "buffered", "zerosize_ok"]
         done = 0
@@ -130,7 +189,7 @@ class Segmentation:
         for restart in sorted(
             [*self.fit.restarts[1:], *self._rivals()], key=lambda each: -each.elbo
         ):
-            other = Segmentation(restart, self.rgb)
+            other = replace(self, fit=restart)
             pixels = other.assignments.repeat(areas)
             if all(agreement(pixels, s.assignments.repeat(areas)).vi > DISTINCT for s in distinct):
                 distinct.append(other)
@@ -152,7 +211,7 @@ class Segmentation:
 
     @lazy_property
     def _observers(self) -> ObserverDraws:
-        return ObserverDraws(self.fit, self.assignments)
+        return ObserverDraws(self.fit, self._segments)
 
     @lazy_property
     def _draws(self) -> np.ndarray:
@@ -160,8 +219,38 @@ class Segmentation:
 
     def _drawn(self, count: int, seed: int) -> np.ndarray:
         """(count, N) connected segments."""
+        return np.stack([self._segments_of(each) for each in self._observers.draws(count, seed)])
+
+    @lazy_property
+    def _segments(self) -> np.ndarray:
+        """(N,), numbered from 0 with none missing, whatever the markers' ids are."""
+        return self._segments_of(self.fit.assignments[0])
+
+    def _segments_of(self, regions: np.ndarray) -> np.ndarray:
         scene = self.fit.data[0]
-        return np.stack([segments_of(scene, each) for each in self._observers.draws(count, seed)])
+        if self._marking:
+            return self._marking.segments(scene.graph, regions).astype(np.int32)
+        return segments_of(scene, regions)
+
+    def _ids(self, segments: np.ndarray) -> np.ndarray:
+        return self._marking.ids_of(segments) if self._marking else segments
+
+    def _painted(self, ids: np.ndarray) -> np.ndarray:
+        labels = self.fit.data[0].paint(ids, self.rgb)
+        return self._marking.marks.drawn_on(labels) if self._marking else labels
+
+    @lazy_property
+    def _canvas(self) -> Canvas:
+        scene, vocabulary = self.fit.data[0], self.fit.data.vocabulary
+        if self.rgb is None or self.rgb.shape != (*scene.input_size, 3):
+            raise ValueError(
+                "select needs the pixels that were fitted, which a fit does not keep: use "
+                "Segmentation(fit, dpyseg.preprocessing.read_image(image))"
+            )
+        guided = bool(vocabulary and getattr(vocabulary.superpixels, "pretrained", False))
+        with serial_blas():
+            picture = self._picture or Picture.read(Pixels(self.rgb, scene.mask, "image"))
+            return Canvas.of(picture, guided)
 
     def __repr__(self) -> str:
         return f"Segmentation({self.count} segments, {self.fit!r})"
@@ -171,6 +260,8 @@ def segment(
     image: ImageSource,
     *,
     mask: np.ndarray | None = None,
+    markers: MarkerSource | None = None,
+    exhaustive: bool = False,
     detail: float | None = None,
     model: Model = DPY(),
     superpixels: Superpixels = Watershed(),
@@ -187,6 +278,11 @@ def segment(
     mask
         (H, W). Pixels where it is False, like fully transparent ones, get `NO_SEGMENT` and affect
         nothing.
+    markers
+        (H, W) whole numbers that are 0 where there is no mark, or a marker file. Pixels with the
+        same id lie in one segment, which takes that id, and pixels with different ids do not.
+    exhaustive
+        Whether the markers name everything, so that no unmarked thing gets a segment of its own.
     detail
         From about 0.2 (coarse) to 3 (fine). The default is the model's, which is 0.7 for ``DPY()``.
     model, superpixels
@@ -202,7 +298,7 @@ def segment(
     Raises
     ------
     ImageError
-        If the image cannot be read.
+        If the image or the markers cannot be read, or do not suit each other.
 
     Examples
     --------
@@ -215,7 +311,17 @@ def segment(
     if detail is not None:
         model = replace(model, detail=detail)
     pixels = read_pixels(image, mask)
+    check_methods(superpixels, None)
+    marks = None if markers is None else Marks.on(pixels, Legend.of([markers]).read(markers))
+    marks = marks if marks and marks.pixels.any() else None
+    if exhaustive and not marks:
+        raise ValueError(f"{pixels.name}: exhaustive needs markers, with at least one mark")
     with serial_blas():
-        data = preprocess(pixels, superpixels=superpixels, pretrained=pretrained, seed=seed)
+        picture = Picture.read(pixels)
+        data = counted([picture], superpixels, None, pretrained, seed, marks)
+    marking = Marking.of(marks, data[0].graph, exhaustive) if marks else None
     with single_threaded():  # one image's matrices are too small to gain from threads
-        return Segmentation(fit(model, data, device=device, seed=seed), pixels.rgb)
+        declared = marking.declared(model) if marking else model
+        return Segmentation(
+            fit(declared, data, device=device, seed=seed), pixels.rgb, marking, picture
+        )

@@ -15,13 +15,16 @@ from dpyseg.analysis.held_out import held_out_score
 from dpyseg.analysis.modes import alternatives, other_modes
 from dpyseg.analysis.tables import fit_table
 from dpyseg.api.files.archive import write_archive
-from dpyseg.api.files.damage import Arrays, require, require_taken
+from dpyseg.api.files.damage import Arrays, require, require_taken, require_types
 from dpyseg.api.files.declarations import to_json, vocabulary_parts
+from dpyseg.api.files.names import Names, category_names
 from dpyseg.api.files.saved_categories import blocks_of, shared_arrays, shared_from
 from dpyseg.api.files.saved_fits import save_fit
+from dpyseg.api.labeller import Classified, Labeller
 from dpyseg.guides.segmentation import Guide
 from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.intervals import intervals
+from dpyseg.inference.minibatch.likeness import categories_in_use, tempered_log_odds
 from dpyseg.inference.minibatch.local_step import check_shareable, fit_locally
 from dpyseg.inference.options import Options
 from dpyseg.inference.record import Fit
@@ -34,7 +37,11 @@ from dpyseg.models.tracing.structure import Program
 from dpyseg.preprocessing import Data, Vocabulary, preprocess
 from dpyseg.preprocessing.checks import check_seed, make_plain
 from dpyseg.preprocessing.exclusion import lazy_property, public
-from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
+from dpyseg.preprocessing.images.reading import ImageSource, Pixels
+from dpyseg.preprocessing.superpixels.merging import connected_segments
+
+MOST_PIECES = 64  # of an image, whose categories are doubted one by one
+_NAMING = {"names": list[tuple[int, str]], "smooth": bool}
 
 
 class SegmentationFit(Fit):
@@ -133,22 +140,59 @@ class SegmentationFit(Fit):
 
 
 @dataclass(frozen=True, eq=False)
-class Collection:
+class Collection(Labeller):
     """What images share: a model, its vocabulary, and the posterior of its categories."""
 
     model: HierarchicalModel
     vocabulary: Vocabulary
     shared: SharedFactors = field(repr=False)
     seed: int = 0
+    #: Pairs of a category and its name. Those with the same name are one, with the lowest id.
+    names: tuple[tuple[int, str], ...] = ()
+    smooth: bool = field(default=True, repr=False)  #: whether borders with no contour are rounded
 
     def __post_init__(self) -> None:
         make_plain(self)
 
-    def label(self, image: ImageSource, mask: np.ndarray | None = None) -> np.ndarray:
-        """(H, W): the category of each pixel of an image, in this collection's ids."""
-        pixels = read_pixels(image, mask)
-        fit = self.fit(pixels)
-        return fit.data[0].paint(fit.class_probs()[0].argmax(1), pixels.rgb)
+    @property
+    def classes(self) -> dict[int, str]:
+        return {int(self.ids[category]): name for category, name in self.names}
+
+    @lazy_property
+    def ids(self) -> np.ndarray:
+        """(K,): the id that each category has in labels."""
+        ids, lowest = np.arange(len(self.shared.appearance)), dict[str, int]()
+        for category, name in sorted(self.names):
+            ids[category] = lowest.setdefault(name, category)
+        return ids
+
+    def named(self, names: Names) -> Self:
+        """The same categories with names, such as ``{0: "sky", 3: "sky", 1: "tree"}``, or a file's.
+
+        Categories that get the same name are merged. Earlier names stay unless they are replaced.
+        """
+        given = category_names(names, len(self.ids))
+        own = {k: given[id_] for k, id_ in enumerate(self.ids.tolist()) if id_ in given}
+        return replace(self, names=tuple(sorted((dict(self.names) | own | given).items())))
+
+    def classify(self, pixels: Pixels) -> Classified:
+        with single_threaded():
+            data = preprocess(pixels, vocabulary=self.vocabulary)
+            return self.classified(data, self.fit_data(data).class_probs()[0].argmax(1))
+
+    def classified(self, data: Data, categories: np.ndarray) -> Classified:
+        """Given the (N,) categories that a fit has found."""
+        graph, image = data[0].graph, structure_of(self.model, data).images[0]
+        pieces = connected_segments(graph, categories, 0, MOST_PIECES)
+        log_odds = tempered_log_odds(image, pieces, self.shared)
+        used = np.union1d(categories, categories_in_use(self.model, self.shared))
+        ids = np.unique(self.ids[used])
+        merged = [log_odds[:, used[self.ids[used] == id_]].logsumexp(1) for id_ in ids]
+        classes, areas = (
+            np.searchsorted(ids, self.ids[categories]),
+            np.bincount(pieces, graph.areas),
+        )
+        return Classified(data[0], ids, classes, areas, np.stack(merged, 1), self.smooth)
 
     def fit(self, image: ImageSource) -> SegmentationFit:
         """Fit one image's regions with the categories held as they are."""
@@ -164,9 +208,9 @@ class Collection:
         return replace(fit, seconds=time.perf_counter() - started)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write one file, which `dpyseg.load` reads."""
         header, arrays = vocabulary_parts(self.vocabulary)
         header |= {"kind": "collection", "model": to_json(self.model), "seed": int(self.seed)}
+        header |= {"names": self.names, "smooth": self.smooth}
         arrays |= shared_arrays(self.shared)
         write_archive(path, header | {"sizes": self.shared.blocks.sizes}, arrays)
 
@@ -180,4 +224,6 @@ class Collection:
         require(list(blocks.sizes) == header["sizes"], "its histograms are not those of its model")
         shared = shared_from(arrays, blocks, model.category_truncation)
         require_taken(arrays)
-        return cls(model, vocabulary, shared, header["seed"])
+        require_types({name: header[name] for name in _NAMING}, _NAMING)
+        collection = cls(model, vocabulary, shared, header["seed"], smooth=header["smooth"])
+        return collection.named(dict(header["names"])) if header["names"] else collection

@@ -2,6 +2,7 @@
 
 from dpyseg.models.base import Model, Simulation
 from dpyseg.models.borders import Borders
+from dpyseg.models.classes import TaughtClasses
 from dpyseg.models.dpy import DPY, PottsMixture, ThesisDPY
 from dpyseg.models.hierarchical import HPY, MultiImageDPY
 from dpyseg.models.kernels import (
@@ -56,6 +57,7 @@ __all__ = [
     "PottsMixture",
     "Simulation",
     "SquaredExponential",
+    "TaughtClasses",
     "ThesisDPY",
     "WeightedKernel",
 ]

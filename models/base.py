@@ -130,7 +130,9 @@ class Model(ABC):
             example = '{"bands": Gaussian()}'
             raise TypeError(f"likelihoods must be such as {example}, not {self.likelihoods!r}")
         object.__setattr__(self, "likelihoods", tuple(named.items()))
-        object.__setattr__(self, "feature_weights", _checked_weights(self.feature_weights))
+        object.__setattr__(
+            self, "feature_weights", checked_weights("feature_weights", self.feature_weights)
+        )
         if not isinstance(self.borders, Borders | None):
             raise TypeError(f"borders must be such as Borders(), or None, not {self.borders!r}")
         for part in fields(self):
@@ -272,16 +274,16 @@ class Model(ABC):
         observe_terms(own, prefix, scene, labels, self.truncation, plate)
 
 
-def _checked_weights(given: Any) -> tuple[tuple[str, float], ...]:
+def checked_weights(setting: str, given: Any) -> tuple[tuple[str, float], ...]:
     """In one order, so that equal declarations compare equal."""
     try:
         weights = dict(given)
     except TypeError, ValueError:
         weights = None
     if weights is None or not all(isinstance(name, str) for name in weights):
-        raise TypeError(f'feature_weights must be such as {{"colour": 2.0}}, not {given!r}')
+        raise TypeError(f'{setting} must be such as {{"colour": 2.0}}, not {given!r}')
     for name, weight in weights.items():
-        check_positive(f"feature_weights[{name!r}]", weight)
+        check_positive(f"{setting}[{name!r}]", weight)
     return tuple(sorted((str(name), float(weight)) for name, weight in weights.items()))
 
 

@@ -132,10 +132,14 @@ class Scene:
 
         Enlarged borders are smooth and, given the input's pixels, follow its edges.
         """
-        ids, window = np.asarray(ids), bounds(self.mask)
+        ids = np.asarray(ids)
         if ids.dtype.kind == "f":
             return self.place(self.graph.spread(ids, 0), 0)
-        labels = self.graph.spread(ids)
+        return self.enlarged(self.graph.spread(ids), rgb)
+
+    def enlarged(self, labels: np.ndarray, rgb: np.ndarray | None = None) -> np.ndarray:
+        """As `paint`, for (h, w) ids at the working size."""
+        window = bounds(self.mask)
         if labels.shape == self.spanned_size:
             return self._framed(labels, NO_SEGMENT)
         labels = filled(labels, self.graph.index >= 0)
@@ -150,6 +154,12 @@ class Scene:
         return self._framed(
             stretch(filled(grid, self.graph.index >= 0), self.spanned_size), outside
         )
+
+    def working_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """(M, 2): where rows and columns of the input lie at the working size, or would."""
+        corner = [side.start or 0 for side in bounds(self.mask)]
+        halves = 2 * (pixels - corner) + 1
+        return halves * self.graph.index.shape // (2 * np.array(self.spanned_size))
 
     @property
     def spanned_size(self) -> tuple[int, ...]:

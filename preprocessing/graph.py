@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
+from dpyseg.preprocessing.images.enlarging import NO_SEGMENT, stretch
 
 MAX_SUPERPIXELS = 50_000
 
@@ -78,11 +78,35 @@ class Graph:
             self.index
         ]
 
+    def sums(self, grid: np.ndarray) -> np.ndarray:
+        """(N, D): over each superpixel's pixels, of a (rows, columns, D) grid that spans them."""
+        count = grid[..., 0].size
+        cells = stretch(np.arange(count).reshape(grid.shape[:2]), self.index.shape)
+        pixels = np.ones(cells.size, np.float32), (self.index.ravel() + 1, cells.ravel())
+        overlaps = sparse.coo_array(pixels, shape=(len(self) + 1, count))
+        # Where many pixels share a cell of many values, it pays to add up their overlaps first.
+        return ((overlaps.tocsr() if grid.shape[2] > 16 else overlaps) @ grid.reshape(count, -1))[
+            1:
+        ]
+
+    def means(self, grid: np.ndarray) -> np.ndarray:
+        """As `sums`, divided by the areas."""
+        return self.sums(grid) / self.areas[:, None]
+
     def within(self, inside: np.ndarray) -> Graph:
         """The graph of the connected pieces that an (h, w) mask leaves of the superpixels."""
+        return self.divided(inside)
+
+    def divided(self, parts: np.ndarray) -> Graph:
+        """The graph of the connected pieces into which (h, w) ids cut the superpixels.
+
+        Pixels with the id 0 are left out. A new border within a superpixel has no contour.
+        """
         from skimage.measure import label
 
-        pieces = label(np.where(inside, self.index, -1), background=-1, connectivity=1) - 1
+        inside = (parts > 0) & (self.index >= 0)
+        pairs = np.where(inside, self.index + len(self) * parts.astype(np.int64), 0)
+        pieces = label(pairs, background=0, connectivity=1) - 1
         graph = Graph.from_superpixels(pieces)
         parents = np.empty(len(graph), int)
         parents[pieces[inside]] = self.index[inside]

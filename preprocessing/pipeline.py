@@ -7,10 +7,9 @@ import numpy as np
 from dpyseg.preprocessing.data import Data, Scene
 from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.features import Feature
-from dpyseg.preprocessing.images.enlarging import stretch
 from dpyseg.preprocessing.images.picture import Picture
-from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
+from dpyseg.preprocessing.marks import Marks
 from dpyseg.preprocessing.pretrained import with_pretrained
 from dpyseg.preprocessing.superpixels.base import Superpixels
 from dpyseg.preprocessing.superpixels.watershed import Watershed
@@ -68,28 +67,43 @@ def preprocess(
     pictures = [Picture.read(read_pixels(source, mask)) for source in sources]
     if not pictures:
         raise ValueError("preprocess needs at least one image")
-    described = {}
-    if vocabulary is None:
-        features = superpixels.features if features is None else features
-        superpixels, features = with_pretrained(superpixels, features, pretrained)
-        rng = np.random.default_rng(seed)
-        examples = pictures[:: -(-len(pictures) // EXAMPLE_IMAGES)]
-        described = {picture: describe(features, picture) for picture in examples}
-        samples = [
-            sample_descriptors(features, grids, len(examples), rng) for grids in described.values()
-        ]
-        vocabulary = Vocabulary.learn(superpixels, features, samples, rng)
-    return Data([_scene(vocabulary, p, described.pop(p, None)) for p in pictures], vocabulary)
+    if vocabulary is not None:
+        return Data([scene_of(vocabulary, picture) for picture in pictures], vocabulary)
+    return counted(pictures, superpixels, features, pretrained, seed)
+
+
+def counted(
+    pictures: Sequence[Picture],
+    superpixels: Superpixels,
+    features: Sequence[Feature] | None,
+    pretrained: bool | str,
+    seed: int,
+    marks: Marks | None = None,
+) -> Data:
+    """The data of some pictures, in words that are learned from them."""
+    features = superpixels.features if features is None else features
+    superpixels, features = with_pretrained(superpixels, features, pretrained)
+    rng = np.random.default_rng(seed)
+    examples = pictures[:: -(-len(pictures) // EXAMPLE_IMAGES)]
+    described = {picture: describe(features, picture) for picture in examples}
+    samples = [
+        sample_descriptors(features, grids, len(examples), rng) for grids in described.values()
+    ]
+    vocabulary = Vocabulary.learn(superpixels, features, samples, rng)
+    scenes = [scene_of(vocabulary, p, described.pop(p, None), marks) for p in pictures]
+    return Data(scenes, vocabulary)
 
 
 @exclusive()
-def _scene(vocabulary: Vocabulary, picture: Picture, grids: Descriptors | None) -> Scene:
-    graph = vocabulary.superpixels(picture)
-    if picture.inside is not None:
-        try:
-            graph = graph.within(stretch(picture.inside, graph.index.shape))
-        except ValueError as error:
-            raise ImageError(f"{picture.name}: its mask is in too many pieces: {error}") from error
+def scene_of(
+    vocabulary: Vocabulary,
+    picture: Picture,
+    grids: Descriptors | None = None,
+    marks: Marks | None = None,
+) -> Scene:
+    """No superpixel has `marks` of two ids. `grids` saves describing the picture again."""
+    graph = picture.masked(vocabulary.superpixels(picture))
+    graph = marks.parting(graph) if marks else graph
     grids = grids or describe(vocabulary.features, picture)
     counts, values = vocabulary.count(graph, grids), vocabulary.average(graph, grids)
     return Scene(graph, counts, picture.size, picture.rgb, picture.mask, values)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from scipy import sparse
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.exclusion import exclusive
@@ -100,7 +99,7 @@ class Vocabulary:
                 counts[feature.name] = torch.from_numpy(_add_shares(grids[feature.name], graph))
                 continue
             levels = np.split(self.centres[feature.name], np.cumsum(feature.sizes)[:-1])
-            columns = [_count_words(grids[feature.name], centres, graph) for centres in levels]
+            columns = [count_words(grids[feature.name], centres, graph) for centres in levels]
             counts[feature.name] = torch.from_numpy(np.hstack(columns))
         return counts
 
@@ -110,8 +109,7 @@ class Vocabulary:
         for name in (feature.name for feature in self.features if feature.averaged):
             if (found := grids[name].shape[2]) != (expected := self.centres[name].shape[1]):
                 raise ValueError(f"{name!r} gave {found} values for each pixel, not {expected}")
-            sums = _sums(grids[name].astype(np.float64), graph)
-            values[name] = torch.from_numpy(sums / graph.areas[:, None]).float()
+            values[name] = torch.from_numpy(graph.means(grids[name].astype(np.float64))).float()
         return values
 
     def columns(self, kind: str) -> dict[str, int]:
@@ -121,7 +119,8 @@ class Vocabulary:
         return {name: self.centres[name].shape[1 if averaged else 0] for name in names}
 
 
-def _count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndarray:
+def count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndarray:
+    """(N, V): the pixels of each superpixel whose descriptor is nearest to each centre."""
     words = len(centres)
     word = nearest(grid.reshape(-1, grid.shape[2]), centres).reshape(grid.shape[:2])
     cells = (graph.index + 1) * words + stretch(word, graph.index.shape)
@@ -130,12 +129,4 @@ def _count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndar
 
 def _add_shares(grid: np.ndarray, graph: Graph) -> np.ndarray:
     # Rounding the running sum keeps each superpixel's total at its area.
-    return np.diff(np.rint(_sums(grid, graph).cumsum(1)), prepend=0)
-
-
-def _sums(grid: np.ndarray, graph: Graph) -> np.ndarray:
-    """(N, D): the descriptors of each superpixel's pixels, added up."""
-    cells = stretch(np.arange(grid[..., 0].size).reshape(grid.shape[:2]), graph.index.shape)
-    pixels = np.ones(cells.size, np.float32), (graph.index.ravel() + 1, cells.ravel())
-    overlaps = sparse.csr_array(pixels, shape=(len(graph) + 1, grid[..., 0].size))[1:]
-    return overlaps @ grid.reshape(-1, grid.shape[2])
+    return np.diff(np.rint(graph.sums(grid).cumsum(1)), prepend=0)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from dpyseg.api.files.finding import find_images, name_images
 from dpyseg.api.files.folder import open_folder
 from dpyseg.api.files.hashes import digest_of, unchanged
 from dpyseg.api.files.image_results import ImageResult
-from dpyseg.api.files.layout import Entry
+from dpyseg.api.files.layout import COVER, Entry
 from dpyseg.api.files.writing import say
 from dpyseg.api.workers import Failure, default_jobs, workers
 from dpyseg.preprocessing import ImageError
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     """What a command makes of one image."""
 
     scene: Scene
-    ids: np.ndarray  #: of each superpixel
+    grid: np.ndarray  #: (h, w) ids at the working size
     entry: Entry  #: for the summary
     #: Further files by their kind, as pixels or as bytes. Labels given here are not painted again.
     files: Mapping[str, np.ndarray | bytes] = {}
@@ -52,6 +52,7 @@ class Batch:
     kinds: Sequence[str] = ()  #: of the further files that `work` gives
     model_digest: str | None = None  #: of the model whose categories the ids are, if they are
     companions: Sequence[Companions] = ()
+    names: Mapping[int, str] = field(default_factory=dict)  #: of that model's ids
 
     def run(self, inputs: Sequence[Path], out: Path, jobs: int | None) -> int:
         """Write the results that are missing or stale. Returns the exit status."""
@@ -61,9 +62,12 @@ class Batch:
         found, paired = pair_companions(found, self.companions)
         with open_folder(out, "categories" if self.model_digest else "segments", say) as folder:
             images = name_images(found, folder.results, digest)
-            folder.check_free(images, ("labels", "overlay", *self.kinds))
+            folder.check_free(
+                images, ("labels", "overlay", *self.kinds), *[COVER] * bool(self.model_digest)
+            )
             if self.model_digest:
                 folder.take_model(self.model_digest, images)
+                folder.name_classes(self.names)
             keys = {name: key_with(self.key, paired[path]) for name, path in images.items()}
             names = folder.plan(images, keys, lambda name: digest(images[name]))
             tasks = [Task(name, images[name], keys[name], paired[images[name]]) for name in names]
@@ -84,6 +88,8 @@ class Batch:
                     folder.store(name, result)
                     for note in result.notes:
                         say(f"{path}: warning: {note}")
+            if self.model_digest:
+                folder.write_cover(self.names)
         verb = "Labelled" if self.model_digest else "Segmented"
         good = len(images) - len(folder.failed)
         note = f" ({kept} were already there)" if kept else ""
@@ -96,10 +102,12 @@ class Batch:
         with unchanged(path, digest := digest_of(path)):
             # A mask is applied in reading, so that what it hides cannot set the range of values.
             pixels = read_pixels(path, given.pop("mask", None))
-        scene, ids, entry, files = self.work(pixels, **given)
+        scene, grid, entry, files = self.work(pixels, **given)
         assert scene.rgb is not None
-        parts = {"labels": files["labels"] if "labels" in files else scene.paint(ids, pixels.rgb)}
-        parts |= {"overlay": overlay(scene.rgb, scene.graph.spread(ids)), **files}
+        parts = {
+            "labels": files["labels"] if "labels" in files else scene.enlarged(grid, pixels.rgb)
+        }
+        parts |= {"overlay": overlay(scene.rgb, grid), **files}
         entry |= {each.kind: str(file.path) for each, file in companions.items()}
         entry |= {"model_digest": self.model_digest} if self.model_digest else {}
         result = ImageResult.of(name, parts, entry | {"digest": digest, "key": key})

@@ -8,24 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from dpyseg.analysis.comparison import check_request, compare
 from dpyseg.api.cli.batch import Batch, Outcome
 from dpyseg.api.cli.extras import Extras
-from dpyseg.api.discover.run import SUPERPIXEL_COUNT, discover
-from dpyseg.api.discover.tasks import category_entry
 from dpyseg.api.files.companions import Companions
 from dpyseg.api.files.declarations import to_json
-from dpyseg.api.files.finding import find_images, name_images
-from dpyseg.api.files.hashes import archive_digest, cache_key
+from dpyseg.api.files.finding import find_images
+from dpyseg.api.files.hashes import cache_key
+from dpyseg.api.files.markers import Legend
 from dpyseg.api.files.masks import read_mask
-from dpyseg.api.files.writing import say
 from dpyseg.api.loading import load
 from dpyseg.api.segmentation import segment
-from dpyseg.api.segmentation_fit import Collection, SegmentationFit
+from dpyseg.api.segmentation_fit import SegmentationFit
 from dpyseg.api.study.variants import BUILT_IN, with_settings
-from dpyseg.api.workers import default_jobs
 from dpyseg.inference.nested_levels import checked_details
 from dpyseg.inference.record import FitWarning
 from dpyseg.models import DPY, Model
@@ -44,6 +42,8 @@ def segment_files(
     table: bool,
     levels: Sequence[float],
     mask: Path | None,
+    markers: Path | None,
+    exhaustive: bool,
     jobs: int | None,
     device: str,
     model: Path | None,
@@ -57,12 +57,26 @@ def segment_files(
     source = {} if model is None else {"model": str(model)}
     details = sorted(set(checked_details(declared, levels))) if levels else []
     extras = Extras(uncertainty, table, tuple(details))
+    companions = [] if mask is None else [Companions("mask", mask, read_mask)]
+    legend = None if markers is None else _legend_of(markers, inputs, out)
+    if markers and legend:
+        companions.append(Companions("markers", markers, legend.read, optional=not exhaustive))
+        settings["exhaustive"] = exhaustive
+    elif exhaustive:
+        raise ValueError("--exhaustive needs --markers")
     work = partial(_segment, declared, extras, settings, source, check_device(device))
     features = pretrained_features(settings["pretrained"])
-    key = cache_key(to_json(declared), settings, extras, features, fitted=True)
-    companions = [] if mask is None else [Companions("mask", mask, read_mask)]
+    key = cache_key(
+        to_json(declared), settings, extras, features, legend and legend.colours(), fitted=True
+    )
     batch = Batch(work, key, extras.kinds, companions=companions)
     return batch.run(inputs, out, jobs if device == "cpu" else jobs or 1)
+
+
+def _legend_of(markers: Path, inputs: Sequence[Path], out: Path) -> Legend:
+    """A colour has the same id in every image."""
+    files = Companions("markers", markers, Path).files(find_images(inputs, out))
+    return Legend.of(files.values())
 
 
 def model_in(path: Path | None) -> Model:
@@ -80,49 +94,17 @@ def _segment(
     source: dict[str, str],
     device: Any,
     pixels: Pixels,
+    markers: np.ndarray | None = None,
 ) -> Outcome:
     options = settings | {"superpixels": SUPERPIXELS[settings["superpixels"]]()}
     with warnings.catch_warnings(action="ignore", category=FitWarning):
-        result = segment(pixels, model=model, device=device, **options)
+        result = segment(pixels, markers=markers, model=model, device=device, **options)
     fit = result.fit
     found = {"segments": result.count, "elbo": round(fit.elbo, 1), "converged": fit.converged}
     entry = found | source | settings | {"notes": fit.notes}
-    return Outcome(fit.data[0], result.assignments, entry, extras.files(result))
-
-
-def label_files(model: Path, inputs: Sequence[Path], out: Path, jobs: int | None) -> int:
-    saved = load(model)
-    collection = saved.collection if isinstance(saved, SegmentationFit) else saved
-    if not isinstance(collection, Collection):
-        raise ValueError(f"{model} holds no categories: make one with dpyseg discover")
-    batch = Batch(
-        partial(_label, collection, str(model)),
-        cache_key(collection, fitted=True),
-        model_digest=archive_digest(model),
+    return Outcome(
+        fit.data[0], fit.data[0].graph.spread(result.assignments), entry, extras.files(result)
     )
-    return batch.run(inputs, out, jobs)
-
-
-def _label(collection: Collection, model: str, pixels: Pixels) -> Outcome:
-    fit = collection.fit(pixels)
-    categories = fit.class_probs()[0].argmax(1)
-    entry = {"model": model, **category_entry(fit.data[0], categories), "notes": []}
-    return Outcome(fit.data[0], categories, entry)
-
-
-def discover_files(inputs: Sequence[Path], out: Path, jobs: int | None, **options: Any) -> int:
-    images = name_images(find_images(inputs, out))
-    options["superpixels"] = SUPERPIXELS[options["superpixels"]](SUPERPIXEL_COUNT)
-    options["jobs"] = default_jobs(len(images)) if jobs is None else jobs
-    with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
-        result = discover(images, out=out, progress=True, **options)
-    for warning in caught:
-        say(str(warning.message))
-    print(
-        f"Found {len(result.shares)} categories in {len(result.items)} of {len(images)} images: "
-        f"open {out / 'report.html'}"
-    )
-    return 1 if result.errors else 0
 
 
 def compare_files(

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpyseg.analysis.segment_table import segment_table
 from dpyseg.analysis.spreadsheets import as_csv
 from dpyseg.api.files.layout import level_kind
 from dpyseg.api.segmentation import Segmentation
-from dpyseg.inference.nested_levels import nested_levels
 
 #: In a table's file. The share of one pixel in a large image must not round to 0.
 DECIMALS = dict.fromkeys(["centre_x", "centre_y", "red", "green", "blue"], 2)
@@ -29,14 +27,12 @@ class Extras:
     def files(self, result: Segmentation) -> dict[str, np.ndarray | bytes]:
         """By their kind, with the labels."""
         files: dict[str, np.ndarray | bytes] = {"labels": result.labels}
-        segments = result.assignments, result.labels, result.rgb
         if self.uncertainty:
             maps = {"boundaries": result.boundary_probability, "uncertainty": result.uncertainty}
             files |= {kind: np.rint(255 * values).astype(np.uint8) for kind, values in maps.items()}
         if self.table:
-            table = segment_table(result.fit.data[0], *segments, result._draws)
-            files["table"] = as_csv(table.round(DECIMALS), for_sealing=True)
+            files["table"] = as_csv(result.table().round(DECIMALS), for_sealing=True)
         if self.details:
-            levels = nested_levels(result.fit, *segments, self.details)
+            levels = result.levels(self.details)
             files |= zip(map(level_kind, self.details), levels, strict=True)
         return files

@@ -13,10 +13,13 @@ STUDIED = (*COMPARED, "dirichlet", "matern", "contour", "independent", "poisson"
 EXPORTED = ("coco", "cvat", "label-studio")
 #: Where a command's work is, if it is not in `commands`.
 MODULES = {
+    "discover": ".categories",
     "export": ".exporting",
     "features": ".features",
+    "label": ".categories",
     "learn": ".learning",
     "study": ".studying",
+    "teach": ".categories",
 }
 
 
@@ -67,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
         "the same name in this folder"
     )
     add("--mask", type=Path, metavar="FILE_OR_FOLDER", help=masks)
+    scribbles = "scribbles that spread: one PNG for all images, or a folder named as the images are"
+    add("--markers", type=Path, metavar="FILE_OR_FOLDER", help=scribbles)
+    add("--exhaustive", action="store_true", help="the markers name everything: add no segments")
 
     learn = command("learn", "refit the model's settings to labelled images")
     _add_images(learn)
@@ -77,18 +83,33 @@ def _parser() -> argparse.ArgumentParser:
     _add_model(learn, "the model to start from")
     _add_preprocessing(learn)
 
+    collection = "labels/, cover.csv, report.html, summary.json, model.npz and cache/"
+    renaming = "names of the categories, as in '3 sky'; those with the same name are merged"
     discover = command("discover", "find the categories that photographs share")
-    _add_images(discover, out="labels/, report.html, summary.json, model.npz and cache/")
+    _add_images(discover, out=collection)
     _add_preprocessing(discover)
     add = discover.add_argument
     add("--model", choices=("dpy", "hpy"), default="dpy", help="default %(default)s")
     add("--breadth", type=float, help="from 0.02 (many categories) to 0.5 (few); default 0.2")
+    add("--names", type=Path, metavar="FILE", help=renaming)
     _add_jobs(discover)
     _add_scheduler(discover)
 
-    label = command("label", "label new photographs with discovered categories")
-    label.add_argument("model", type=Path, help="the model.npz that discover wrote")
-    _add_images(label, out="labels/, overlays/ and summary.json")
+    teach = command("teach", "label photographs with classes that are marked on a few of them")
+    _add_images(teach, out=collection)
+    add = teach.add_argument
+    marks = "PNGs of scribbles, named as their images are: an id or a colour for each class"
+    add("--markers", type=Path, required=True, metavar="FOLDER", help=marks)
+    classes = "names of the classes, one a line, as in 'sky', '3 sky' or '#ff0000 sky'"
+    add("--names", type=Path, metavar="FILE", help=classes)
+    _add_preprocessing(teach)
+    _add_jobs(teach)
+    _add_scheduler(teach)
+
+    label = command("label", "label new photographs with discovered or taught classes")
+    label.add_argument("model", type=Path, help="the model.npz that discover or teach wrote")
+    _add_images(label, out="labels/, overlays/, cover.csv and summary.json")
+    label.add_argument("--names", type=Path, metavar="FILE", help=renaming)
     _add_jobs(label)
 
     _add_export(command("export", "write an output folder's labels for other tools"))

@@ -35,6 +35,8 @@ class NamedImage(NamedTuple):
     source: ImageSource
     digest: str = ""
     assignments: str = ""  #: in hexadecimal, its superpixels' categories, if a run has found them
+    markers: Any = None  #: for `teach`, the file or array of its marks, if it has any
+    markers_digest: str = ""
 
 
 def cached(path: Path, make: Callable[[], dict[str, Any]]) -> Arrays:

@@ -1,7 +1,8 @@
 """What `discover` returns."""
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,31 +10,35 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from dpyseg.analysis.report import Category, ReportImage, report
+from dpyseg.analysis.cover import cover_table
+from dpyseg.analysis.report import Report, ReportClass, ReportImage, report
 from dpyseg.api.discover import tasks
-from dpyseg.api.discover.cache import NamedImage, SceneCache
+from dpyseg.api.discover.cache import NamedImage
 from dpyseg.api.files.folder import REPORT
 from dpyseg.api.files.hashes import unchanged
 from dpyseg.api.files.seals import sealed
 from dpyseg.api.files.writing import atomically
+from dpyseg.api.labeller import Labeller
 from dpyseg.api.segmentation_fit import Collection
-from dpyseg.preprocessing import ImageError, Picture
+from dpyseg.preprocessing import ImageError, Picture, Scene
 from dpyseg.preprocessing.images.reading import name_of
+from dpyseg.preprocessing.superpixels.smoothing import smoothed
 
 TYPICAL_REGIONS, OVERLAYS = 6, 60  # in the report
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Discovery:
+class Discovery[L: Labeller = Collection]:
     """The categories of a collection, and where they occur in its images."""
 
-    collection: Collection  #: labels new images with the same ids
+    collection: L  #: labels new images with the same ids
     items: list[NamedImage]  #: the images that could be read
     labelled: list[tasks.LabelledImage]
     errors: dict[str, str]  #: by name, why each other image could not
     history: tuple[float, ...]  #: each minibatch's estimate of the whole collection's ELBO
-    scenes: SceneCache
+    scenes: Callable[[NamedImage], Any]  #: the cache of the preprocessed images
 
     @property
     def names(self) -> list[str]:
@@ -42,16 +47,24 @@ class Discovery:
     @cached_property
     def shares(self) -> dict[int, float]:
         """For each category that occurs, its mean share of an image, from the largest down."""
-        means = sum(image.shares.astype(float) for image in self.labelled) / len(self.labelled)
-        return {int(k): float(means[k]) for k in np.argsort(-means, kind="stable") if means[k] > 0}  # type: ignore[index]
+        sums: dict[int, float] = defaultdict(float)
+        for image in self.labelled:
+            for id_, (share, *_) in image.cover.items():
+                sums[id_] += share / len(self.labelled)
+        return {k: sums[k] for k in sorted(sums, key=lambda k: (-sums[k], k)) if sums[k] > 0}
+
+    @cached_property
+    def cover(self) -> pd.DataFrame:
+        """A row for each image and class: its `share`, and a 90% interval, `low` to `high`."""
+        images = {item.name: own.cover for item, own in zip(self.items, self.labelled, strict=True)}
+        return cover_table(images, self.collection.classes)
 
     def labels(self, image: int | str) -> np.ndarray:
         """(H, W): the category of each pixel of an image, given by number or by name."""
         if isinstance(image, str) and image not in self.names:
             raise KeyError(f"no image is called {image!r}; the first is {self.names[0]!r}")
         number = self.names.index(image) if isinstance(image, str) else image
-        item = self.items[number]
-        return tasks.painted(self.scenes(item)[0], self.labelled[number].categories, item)
+        return tasks.enlarged(*self._grid(number), self.items[number])
 
     def save(self, path: str | os.PathLike) -> None:
         """Save the collection, for `dpyseg.load`."""
@@ -61,36 +74,50 @@ class Discovery:
         """Plain values: each category's share, each image's input and shares, and the history."""
         images: dict[str, Any] = {name: {"error": message} for name, message in self.errors.items()}
         for item, image in zip(self.items, self.labelled, strict=True):
-            shares = {k: round(float(image.shares[k]), 4) for k in self.shares if image.shares[k]}
+            shares = {k: row[0] for k, row in image.cover.items() if row[0]}
             images[item.name] = {"input": name_of(item.source), "shares": shares}
         found = {"shares": self.shares, "history": self.history, "images": images}
         return {"holds": "categories", **found}
 
     def write_report(self, path: str | os.PathLike) -> None:
-        """One HTML page: each category with its typical regions, and overlays of some images."""
+        """One HTML page: the cover, each category's typical regions, and some of the images."""
         with atomically(Path(path)) as file:
             file.write(sealed(self.report(), REPORT))
 
     def report(self) -> bytes:
         """The page that `write_report` writes."""
-        typicality = np.stack([image.typicality for image in self.labelled], 1)
-        categories = []
-        for k, share in self.shares.items():
-            occurs = int((typicality[k] > 0).sum())
-            best = np.argsort(-typicality[k], kind="stable")[: min(TYPICAL_REGIONS, occurs)]
-            categories.append(Category(k, share, occurs, self._shown(best)))
-        gallery = np.unique(np.linspace(0, len(self.items) - 1, OVERLAYS).round().astype(int))
-        page = report(categories, self._shown(gallery), len(self.items), self.errors.values())
-        return page.encode(errors="replace")
+        return report(self._report()).encode(errors="replace")
 
-    def _shown(self, numbers: np.ndarray) -> Iterator[ReportImage]:
+    def _report(self) -> Report:
+        classes, names = [], self.collection.classes
+        for id_ in dict.fromkeys([*self.shares, *names]):
+            typicality = np.array([image.typicality.get(id_, 0.0) for image in self.labelled])
+            occurs = sum(image.cover.get(id_, [0])[0] > 0 for image in self.labelled)
+            best = np.argsort(-typicality, kind="stable")[: min(TYPICAL_REGIONS, occurs)]
+            name, share = names.get(id_) or f"category {id_}", self.shares.get(id_, 0.0)
+            classes.append(ReportClass(id_, name, share, occurs, self._shown(best)))
+        gallery = np.unique(np.linspace(0, len(self.items) - 1, OVERLAYS).round().astype(int))
+        return Report(
+            "categories", classes, self._shown(gallery), len(self.items), self.errors.values()
+        )
+
+    def _grid(self, number: int) -> tuple[Scene, np.ndarray]:
+        """An image's scene, and its ids at the working size."""
+        scene = self._scene(self.items[number])
+        return scene, smoothed(scene.graph, self.labelled[number].categories)
+
+    def _scene(self, item: NamedImage) -> Scene:
+        return self.scenes(item)[0]
+
+    def _shown(self, numbers: Iterable[int]) -> Iterator[ReportImage]:
         """These images, without any that have since been deleted or changed."""
         for number, item in ((number, self.items[number]) for number in numbers):
             with suppress(ImageError, MemoryError):
                 with unchanged(item.source, item.digest):
                     rgb = Picture.read(item.source).rgb
-                categories = self.scenes(item)[0].graph.spread(self.labelled[number].categories)
-                yield ReportImage(item.name, rgb, categories)
+                yield ReportImage(
+                    item.name, rgb, self._grid(number)[1], self.labelled[number].cover
+                )
 
     def __repr__(self) -> str:
         return f"Discovery({len(self.shares)} categories in {len(self.items)} images)"

@@ -2,24 +2,20 @@
 
 import os
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from dpyseg.api.discover import tasks
 from dpyseg.api.discover.cache import NamedImage
 from dpyseg.api.discover.result import Discovery
-from dpyseg.api.discover.stages import Stages
+from dpyseg.api.discover.session import session
 from dpyseg.api.files.finding import named_images
-from dpyseg.api.files.folder import MODEL, REPORT, ResultFolder, open_folder
 from dpyseg.api.files.hashes import cache_key
+from dpyseg.api.files.names import Names, category_names
 from dpyseg.api.segmentation_fit import Collection
-from dpyseg.api.workers import workers
 from dpyseg.inference.minibatch.global_step import Schedule
 from dpyseg.inference.record import FitWarning
 from dpyseg.models import HPY, Appearance, MultiImageDPY
@@ -52,6 +48,7 @@ def discover(
     *,
     model: str | HierarchicalModel = "dpy",
     breadth: float | None = None,
+    names: Names | None = None,
     superpixels: Superpixels = Watershed(SUPERPIXEL_COUNT),
     features: Sequence[Feature] | None = None,
     pretrained: bool | str = False,
@@ -62,7 +59,7 @@ def discover(
     jobs: int = 1,
     progress: bool = False,
     seed: int = 0,
-) -> Discovery:
+) -> Discovery[Collection]:
     """Find the categories that recur in a collection of images. Their number is inferred.
 
     Parameters
@@ -74,12 +71,14 @@ def discover(
     breadth
         From about 0.02, for many narrow categories, to 0.5, for a few broad ones. It is the
         `data_share` of each of the model's likelihoods, which is 0.2 for the two named models.
+    names
+        For the categories that the same call found before, as in `Collection.named`.
     superpixels, features, pretrained
         As for `preprocess`. The default features are colour, pattern and embedding, or with
         `pretrained` its words alone.
     out
-        A folder for label images, the report, the saved model, and the cache from which a run
-        that was killed resumes. Without it, a temporary folder holds the cache.
+        A folder for label images, the table of cover, the report, the saved model, and the cache
+        from which a run that was killed resumes. Without it, a temporary folder holds the cache.
     batch_size, batches
         The images in a minibatch, and the number of global steps. Every image is labelled,
         whether or not a minibatch held it.
@@ -124,35 +123,24 @@ def discover(
     elif features is None:
         features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
     features = (*features, *pretrained_features(pretrained))
-    notes: list[str] = []
-    with ExitStack() as cleanup, ExitStack() as stack:
-        folder = (
-            stack.enter_context(open_folder(path, "categories", notes.append)) if path else None
-        )
-        if folder:
-            folder.check_free([item.name for item in items], ["labels"], MODEL, REPORT)
-        cache = Path(path / "cache" if path else cleanup.enter_context(TemporaryDirectory()))
-        mapper = stack.enter_context(workers(client, min(jobs, len(items))))
-        stages, given = Stages(mapper, cache, seed, progress), items
-        items = [item._replace(digest=d) for item, d in stages.each("", tasks.identify, items)]
+    given = {} if names is None else category_names(names, declared.category_truncation)
+    named = tuple(sorted(given.items()))
+    with session(items, path, client, jobs, progress, seed) as run:
+        stages, items = run.stages, run.items
         schedule = Schedule(len(items), batch_size, batches, seed)
         contents = {item.name: item.digest for item in items}
-        request = cache_key(declared, superpixels, features, schedule, contents, fitted=True)
-        if folder and folder.summary.get("request") != request:
-            folder.check_unedited()
+        request = cache_key(declared, superpixels, features, schedule, contents, named, fitted=True)
+        run.begin(request)
         scenes = stages.scenes(items, superpixels, features)
         list(stages.each("Preprocessing", partial(tasks.prepare, scenes), stages.usable(items)))
         state = stages.train(items, scenes, declared, schedule)
-        collection = Collection(declared, scenes.vocabulary, state.shared, seed)
-        labelled = stages.label(items, scenes, collection, state.prior, folder, request)
+        collection = Collection(declared, scenes.vocabulary, state.shared, seed, named)
+        task = partial(tasks.label, scenes, collection, state.prior)
+        labelled = stages.label(items, task, collection, run.folder, request)
         result = Discovery(
             collection, stages.usable(items), labelled, stages.errors, state.history, scenes
         )
-        if folder:
-            _finish(folder, result, given)
-        weakref.finalize(result, cleanup.pop_all().close)  # `labels` reads the cache
-    for message in dict.fromkeys([*result.errors.values(), *notes]):
-        warnings.warn(message, FitWarning, stacklevel=2)
+        run.finish(result)
     if len(result.shares) == declared.category_truncation > 1:
         warnings.warn("ran out of categories: raise category_truncation", FitWarning, stacklevel=2)
     return result
@@ -166,16 +154,3 @@ def _with_breadth(model: HierarchicalModel, breadth: float) -> HierarchicalModel
 
     likelihoods = {name: widened(own) for name, own in dict(model.likelihoods).items()}
     return replace(model, appearance=widened(model.appearance), likelihoods=likelihoods)
-
-
-def _finish(folder: ResultFolder, result: Discovery, given: list[NamedImage]) -> None:
-    """Write what describes the whole collection, and why some images are not in it."""
-    folder.flush()
-    for name in folder.images.keys() - folder.results.keys():  # the errors of earlier runs
-        del folder.images[name]
-    for item in given:
-        if item.name in result.errors:
-            folder.fail(item.name, item.source, result.errors[item.name])
-    folder.summary |= {"shares": result.shares, "history": result.history}
-    folder.flush()
-    folder.write(REPORT, result.report())

@@ -22,9 +22,8 @@ from dpyseg.api.discover.cache import (
 )
 from dpyseg.api.files.folder import ResultFolder
 from dpyseg.api.files.hashes import cache_key
-from dpyseg.api.segmentation_fit import Collection
+from dpyseg.api.labeller import Labeller
 from dpyseg.api.workers import Failure, Mapper
-from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.minibatch.global_step import Schedule, TrainingState
 from dpyseg.inference.minibatch.local_step import check_shareable, shared_prior
 from dpyseg.models.hierarchical import HierarchicalModel
@@ -96,16 +95,19 @@ class Stages:
     def label(
         self,
         items: list[NamedImage],
-        scenes: SceneCache,
-        collection: Collection,
-        prior: SharedFactors,
+        task: Callable[[dict[str, Any] | None, NamedImage], Any],
+        labeller: Labeller,
         folder: ResultFolder | None,
         request: str,
     ) -> list[tasks.LabelledImage]:
-        """Fit each image once more. A folder first gets the model, and then the missing labels."""
+        """Label each image. A folder first gets the model, and then the missing labels.
+
+        The task takes the start of an image's record, if there is a folder, and the image.
+        """
         items, record, wanted = self.usable(items), None, set()
         if folder:
-            digest = folder.write_model(collection, request)
+            digest = folder.write_model(labeller, request)
+            folder.name_classes(labeller.classes)
             record = {"key": cache_key(request, digest), "model_digest": digest}
             sources = {item.name: item.source for item in items}
             digests = {item.name: item.digest for item in items}
@@ -113,8 +115,8 @@ class Stages:
             for number, item in enumerate(items):
                 if item.name not in wanted and (known := folder.record(item.name)):
                     items[number] = item._replace(assignments=known.get("assignments", ""))
-        found, task = [], partial(tasks.label, scenes, collection, prior, record)
-        for item, (labelled, result) in self.each("Labels", task, items):
+        found = []
+        for item, (labelled, result) in self.each("Labels", partial(task, record), items):
             found.append(labelled)
             if folder and item.name in wanted:
                 folder.store(item.name, result)

@@ -11,6 +11,7 @@ from torch import Tensor
 from dpyseg.api.discover.cache import NamedImage, SceneCache
 from dpyseg.api.files.hashes import digest_of, unchanged
 from dpyseg.api.files.image_results import ImageResult
+from dpyseg.api.labeller import Classified
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.minibatch.likeness import likeness
@@ -25,9 +26,9 @@ from dpyseg.preprocessing.vocabulary import Descriptors, describe, sample_descri
 class LabelledImage:
     """An image's categories, in a few hundred bytes."""
 
-    categories: np.ndarray  #: (N,) of each superpixel
-    shares: np.ndarray  #: (K,) of the image's area
-    typicality: np.ndarray  #: (K,) high where a category is large here, and like its usual self
+    categories: np.ndarray  #: (N,): the id of each superpixel
+    cover: dict[int, list[float]]  #: by id, its share of the image and an interval
+    typicality: dict[int, float]  #: by id, high where it is large here, and like its usual self
 
 
 def seed_of(seed: int, digest: str, epoch: int | None = None) -> int:
@@ -65,22 +66,22 @@ def visit(
     return local_statistics(model, shared, scenes(item), seed_of(seed, item.digest, epoch))
 
 
-def painted(scene: Scene, categories: np.ndarray, item: NamedImage) -> np.ndarray:
-    """At the input's size. The cache holds no pixels, so a large image is read again."""
+def enlarged(scene: Scene, grid: np.ndarray, item: NamedImage) -> np.ndarray:
+    """Ids at the input's size. The cache holds no pixels, so a large image is read again."""
     if scene.size == scene.graph.index.shape:
-        return scene.paint(categories)
+        return scene.enlarged(grid)
     with unchanged(item.source, item.digest):
         rgb = read_image(item.source)
     if rgb.shape[:2] != scene.size:
         raise ImageError(f"{item.name}: it changed while it was in use")
-    return scene.paint(categories, rgb)
+    return scene.enlarged(grid, rgb)
 
 
-def category_entry(scene: Scene, categories: np.ndarray) -> dict[str, Any]:
-    """For the summary: the categories in an image, and their shares of it."""
-    shares = np.bincount(categories, scene.graph.areas / scene.graph.areas.sum())
-    present = np.unique(categories).tolist()
-    return {"categories": present, "shares": {str(k): round(shares[k].item(), 4) for k in present}}
+def labelled(found: Classified, typicality: np.ndarray) -> LabelledImage:
+    """Given the (C,) typicality of the classes."""
+    present = np.unique(found.classes)
+    typical = dict(zip(found.ids[present].tolist(), typicality[present].tolist(), strict=True))
+    return LabelledImage(found.ids[found.classes].astype(np.uint16), found.cover, typical)
 
 
 def label(
@@ -99,12 +100,14 @@ def label(
         categories = np.frombuffer(bytes.fromhex(item.assignments), np.uint8)
     else:
         categories = collection.fit_data(data).class_probs()[0].argmax(1).astype(np.uint8)
-        if record:
-            own = {"digest": item.digest, "assignments": categories.tobytes().hex()}
-            own |= category_entry(data[0], categories) | record
-            result = ImageResult.of(item.name, {"labels": painted(data[0], categories, item)}, own)
+    found = collection.classified(data, categories)
+    if record and not item.assignments:
+        own = {"digest": item.digest, "assignments": categories.tobytes().hex()}
+        labels = enlarged(data[0], found.grid, item)
+        result = ImageResult.of(item.name, {"labels": labels}, own | found.entry() | record)
     areas, image = data[0].graph.areas, structure_of(collection.model, data).images[0]
     shares = np.bincount(categories, areas / areas.sum(), len(prior.appearance))
-    alike = likeness(image, categories, collection.shared, prior)
-    typicality = alike * np.minimum(shares, 0.2) ** 0.25
-    return LabelledImage(categories, shares.astype("f4"), typicality.astype("f4")), result
+    each = likeness(image, categories, collection.shared, prior) * np.minimum(shares, 0.2) ** 0.25
+    return labelled(
+        found, np.array([each[collection.ids == id_].max() for id_ in found.ids])
+    ), result

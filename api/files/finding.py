@@ -101,8 +101,13 @@ def name_images(
     return FoundImages({names[path]: path for path in found})
 
 
-def named_images(images: Any, out: Path | None) -> dict[str, ImageSource]:
-    """The images by name. Paths become absolute, because workers have their own directories."""
+def named_images(
+    images: Any, out: Path | None, apart: Iterable[Path] = ()
+) -> dict[str, ImageSource]:
+    """The images by name. Paths become absolute, because workers have their own directories.
+
+    The files `apart` describe the images, and may lie among them.
+    """
     named: dict[str, Any]
     if isinstance(images, Mapping):
         named = dict(images)
@@ -111,7 +116,12 @@ def named_images(images: Any, out: Path | None) -> dict[str, ImageSource]:
     else:
         sources: list[Any] = [images] if isinstance(images, ImageSource) else list(images)
         if sources and all(isinstance(source, str | os.PathLike) for source in sources):
-            named = name_images(find_images([Path(source) for source in sources], out))
+            found = apart_from(find_images([Path(source) for source in sources], out), apart)
+            if not found:
+                raise ValueError(
+                    "the markers are the images themselves: give them their own folder"
+                )
+            named = name_images(found)
         else:
             named = {str(number): source for number, source in enumerate(sources)}
     if not named:

@@ -19,10 +19,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from dpyseg.analysis.cover import cover_table
+from dpyseg.analysis.spreadsheets import as_csv
 from dpyseg.api.files import unsealed
 from dpyseg.api.files.hashes import archive_digest
 from dpyseg.api.files.image_results import ImageResult, place_of
 from dpyseg.api.files.layout import (
+    COVER,
     IMAGE_FILES,
     MODEL,
     REPORT,
@@ -46,7 +49,7 @@ from dpyseg.api.files.writing import (
     not_ours,
     record_in,
 )
-from dpyseg.api.segmentation_fit import Collection
+from dpyseg.api.labeller import Labeller
 from dpyseg.preprocessing.images.reading import ImageSource, name_of
 
 #: What the summary keeps of an image when its label file, with the record, is edited or gone.
@@ -127,7 +130,7 @@ class ResultFolder:
         if stale or self.summary.get("model_digest", digest) != digest:
             self._clear(keep_model=True)
 
-    def write_model(self, collection: Collection, request: str) -> str:
+    def write_model(self, collection: Labeller, request: str) -> str:
         """Write the model that a `request` led to, in place of any other. Returns its digest."""
         with tempfile.TemporaryDirectory() as folder:
             collection.save(path := Path(folder, MODEL))
@@ -143,7 +146,9 @@ class ResultFolder:
         self.check_unedited()
         old = self.results
         roles = [role for entry in old.values() for role in files_of(entry)]
-        roles = list(filter(self._is_replaceable, [*roles, REPORT] + [MODEL] * (not keep_model)))
+        roles = list(
+            filter(self._is_replaceable, [*roles, REPORT, COVER] + [MODEL] * (not keep_model))
+        )
         self.images.clear()
         self._write_summary(pending=old)
         for role in roles:
@@ -159,6 +164,19 @@ class ResultFolder:
         if not (path.exists() and path.read_bytes() == content):
             with atomically(path) as file:
                 file.write(content)
+
+    def name_classes(self, names: Mapping[int, str]) -> None:
+        """For the next version of the summary."""
+        self.summary |= (
+            {"classes": {str(id_): name for id_, name in names.items()}} if names else {}
+        )
+
+    def write_cover(self, names: Mapping[int, str]) -> None:
+        """The table of every image that has labels here, from this run or an earlier one."""
+        self.flush()
+        images = {name: _cover_in(entry) for name, entry in sorted(self.results.items())}
+        if len(table := cover_table(images, names)):
+            self.write(COVER, as_csv(table, for_sealing=True))
 
     def remove(self, *roles: str) -> None:
         """Remove those of some files that are dpyseg's own."""
@@ -236,6 +254,7 @@ class ResultFolder:
             pending[name] = old[name] | roles | self._places.get(name, {})
         try:
             if pending:
+                self.remove(COVER)
                 self._write_summary(pending)
             for name, result in finished.items():
                 if any(map(self._is_users, files_of(pending[name]))):  # edited during this run
@@ -327,3 +346,10 @@ class ResultFolder:
         summary = self.summary | ({"pending": pending} if pending else {})
         self.write(SUMMARY, json.dumps(summary, indent=2).encode())
         self._next_write = started + 2 * (time.monotonic() - started) / SUMMARY_SHARE
+
+
+def _cover_in(entry: Entry) -> dict[int, list[float]] | None:
+    """None if the labels have been edited, or come from a version that gave no intervals."""
+    if "intervals" not in entry:
+        return None
+    return {int(k): [entry["shares"].get(k, 0.0), *x] for k, x in entry["intervals"].items()}

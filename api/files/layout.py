@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from dpyseg.api.files.writing import say
 
 SUMMARY, MODEL, REPORT, LOCK = "summary.json", "model.npz", "report.html", ".dpyseg.lock"
+COVER = "cover.csv"
 KINDS = ("segments", "categories", "study")
 LEVELS, TABLES = "levels", "tables"
 #: Those that hold images, which must not be taken for inputs.

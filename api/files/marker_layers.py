@@ -27,7 +27,7 @@ from dpyseg.preprocessing.images.deep import SHALLOW_GREY_STEPS
 from dpyseg.preprocessing.images.levels import unpremultiplied
 from dpyseg.preprocessing.images.raster import ImageError, Raster, check_single
 
-Marks = str | os.PathLike | np.ndarray | Image.Image | Tensor
+MarkerSource = str | os.PathLike | np.ndarray | Image.Image | Tensor
 
 VISIBLE = 64  #: nobody paints on black with a darker grey, so such a value is an id
 ON_TRANSPARENCY = "paint on a transparent layer"
@@ -41,7 +41,7 @@ class Layer(NamedTuple):
     palette: dict[int, Colour] | None = None  #: the colours of the ids that are used
 
 
-def read_layer(marks: Marks, named: Mapping[Colour, int]) -> Layer:
+def read_layer(marks: MarkerSource, named: Mapping[Colour, int]) -> Layer:
     """`named` has the ids that the names give to colours."""
     if isinstance(marks, Image.Image):
         return _from_image(marks, None, named)

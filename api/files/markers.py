@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpyseg.api.files.marker_layers import Marks as Marks
+from dpyseg.api.files.marker_layers import MarkerSource as MarkerSource
 from dpyseg.api.files.marker_layers import read_layer, used_ids
 from dpyseg.api.files.names import (
     MAX_ID,
@@ -55,7 +55,7 @@ class Legend:
     _painted_colours: tuple[tuple[Colour, int], ...] = ()  #: none, unless the colours decide
 
     @classmethod
-    def of(cls, marks: Iterable[Marks], names: Names | None = None) -> Legend:
+    def of(cls, marks: Iterable[MarkerSource], names: Names | None = None) -> Legend:
         """Look at each marker in turn. Raises `ImageError`, or `ValueError` for the names."""
         entries = [] if names is None else read_entries(names)
         named = colour_ids(entries)
@@ -114,7 +114,7 @@ class Legend:
         """For the marked ids whose colour is known."""
         return dict(self._colours)
 
-    def read(self, marks: Marks) -> np.ndarray:
+    def read(self, marks: MarkerSource) -> np.ndarray:
         """(H, W) uint16 ids, upright, and 0 where there is no mark."""
         with errors_named(_name_of(marks)):
             ids, strokes, _ = read_layer(marks, dict(self._named_colours))
@@ -133,7 +133,7 @@ class Legend:
             return ids
 
 
-def _name_of(marks: Marks) -> str:
+def _name_of(marks: MarkerSource) -> str:
     if isinstance(marks, str | os.PathLike):
         return os.fspath(marks)
     return str(getattr(marks, "filename", "") or "markers")
@@ -144,7 +144,7 @@ def _listed(colours: Iterable[Colour]) -> str:
     return ", ".join(codes[:6]) + ", …" * (len(codes) > 6)
 
 
-def _contents(marks: Marks, named: Mapping[Colour, int]) -> _Contents:
+def _contents(marks: MarkerSource, named: Mapping[Colour, int]) -> _Contents:
     with errors_named(name := _name_of(marks)):
         ids, strokes, palette = read_layer(marks, named)
     inks = None if strokes is None else strokes.inks

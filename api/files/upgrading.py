@@ -16,6 +16,7 @@ from dpyseg.models import ContourKernel, GraphKernel, Model, Observers
 from dpyseg.models.base import REDECLARE
 from dpyseg.models.layers import LayeredModel
 from dpyseg.models.tracing.structure import Program, Structure
+from dpyseg.preprocessing.contours.network import GUIDE_PATCHES
 
 #: By class, the settings that version 1 lacked, at the values that change nothing.
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
@@ -30,13 +31,16 @@ _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
         for model in ("DPY", "ThesisDPY", "HPY", "MultiImageDPY")
     },
     **{kernel: {"on": None} for kernel in ("Matern", "SquaredExponential")},
+    "Watershed": {"patches": GUIDE_PATCHES},
 }
 
 
 def upgrade_declarations(header: dict[str, Any], arrays: Arrays) -> None:
     """All that can be done, in place, before the model is known."""
-    header["model"] = _with_added_settings(header["model"])
+    for part in header.keys() & {"model", "superpixels"}:
+        header[part] = _with_added_settings(header[part])
     if header["kind"] == "collection":
+        header |= {"names": [], "smooth": False}
         arrays["appearance"] = take(arrays, "words", FLOATS, None)
 
 

@@ -1,13 +1,15 @@
-"""How far the categories in one image look as they do in the whole collection."""
+"""How far the regions of one image look like the categories of the whole collection."""
 
 import numpy as np
 import torch
 from torch.nn import functional as F
 
 from dpyseg.inference.bounds.categories import SharedFactors, pooled
+from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.tracing.structure import ImageStructure
 
 LEAST = 1e-3  # so that a category which occurs ranks above one which does not
+REGION_DRAWS = 12.0  # what a region of any size is worth, when its category is doubted
 
 
 def likeness(
@@ -25,3 +27,25 @@ def likeness(
     usual = torch.cat([q if own.describes == "counts" else q - p for own, q, p in parts], 1)
     first, second = (blocks.profile(table, prior.appearance[0]) for table in (here, usual))
     return (1 - (first - second).square().sum(1) / 2).clamp(min=LEAST).numpy()
+
+
+def tempered_log_odds(
+    image: ImageStructure, regions: np.ndarray, shared: SharedFactors
+) -> torch.Tensor:
+    """(M, K): of the category of each of the (N,) regions, up to a constant.
+
+    The model takes a region's superpixels for independent draws, and so is sure of any large one.
+    But they err together, and here each region is worth the same few draws.
+    """
+    statistics = pooled(F.one_hot(torch.tensor(regions).long()), image).cpu().double()
+    draws = shared.blocks.draw_count(statistics).clamp(min=REGION_DRAWS)
+    return shared.scores(statistics * (REGION_DRAWS / draws)[:, None])
+
+
+def categories_in_use(model: HierarchicalModel, shared: SharedFactors) -> np.ndarray:
+    """Those that a collection's regions have taken. The others are still at their prior."""
+    if not len(shared.sticks):
+        return np.zeros(1, int)
+    prior = model.category_sticks.proportions(len(shared.sticks), "category")
+    stops, passes = shared.sticks[:, 0] - prior.concentration1, shared.sticks[-1:, 1]
+    return np.flatnonzero(torch.cat([stops, passes - prior.concentration0[-1]]) > 0.5)

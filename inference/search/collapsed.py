@@ -16,6 +16,7 @@ from scipy.special import gammaln
 from torch import Tensor
 
 from dpyseg.inference.search.grouping import Evidence
+from dpyseg.inference.search.known_labels import in_conflict, only_labels, potentials_of
 from dpyseg.models.label_terms import IMPOSSIBLE
 from dpyseg.models.observers import Views
 from dpyseg.models.tracing.structure import ImageStructure
@@ -54,8 +55,9 @@ class Collapsed:
         )
         ends = np.hstack([graph.edges.T, *(cuts.ends.cpu().numpy() for cuts in image.cuts)])
         bonds = np.hstack([bonds, *(cuts.costs.cpu().numpy() for cuts in image.cuts)])
-        tables = [table.detach().cpu().numpy() for table in image.potentials]
-        items = np.arange(count)
+        items, potentials = np.arange(count), potentials_of(image)
+        ends = np.hstack([ends, _ties(only_labels(potentials))])
+        bonds = np.pad(bonds, (0, ends.shape[1] - len(bonds)))
         if not image.other_observations:  # counts are twice as quick in their own float32
             evidence = replace(
                 evidence,
@@ -66,7 +68,7 @@ class Collapsed:
             replace(evidence, cuts=()),
             np.ones(count),
             graph.centres,
-            np.sum(tables, 0) if tables else np.zeros((count, 0)),
+            potentials,
             np.zeros(count, int),
             ends,
             bonds,
@@ -82,6 +84,11 @@ class Collapsed:
     def labels(self) -> np.ndarray:
         """(copies, items), each row numbered from 0."""
         return self.members - self.members.min(1, keepdims=True)
+
+    @property
+    def known(self) -> np.ndarray:
+        """(M,): the label that each region must have, or -1."""
+        return only_labels(self.potentials)
 
     def joined(self, groups: np.ndarray) -> Self:
         """Given the group of each region, numbered from 0 and in the order of the copies."""
@@ -141,8 +148,11 @@ class Collapsed:
         """(M,): groups that not even a very fine observer would part."""
         weights = np.full((1, len(self), len(self.evidence.blocks.sizes)), CELL_VIEW[0])
         fine = self.seen_by(Views(weights, np.full((1, len(self)), CELL_VIEW[1])))
+        first, second = fine.known[fine.ends]
+        if (alike := (first == second) & (first >= 0)).any():
+            fine = fine._across(alike)
         for _ in range(2):  # no appearance of so few superpixels outweighs such a bond
-            if (chosen := fine._chosen(fine.bonds - DECISIVE_BOND)).any():
+            if (chosen := fine._chosen(fine._allowed(fine.bonds - DECISIVE_BOND))).any():
                 fine = fine._across(chosen)
         return replace(fine, prior=(0.0, 1.0, 0.0)).merged().labels[0]
 
@@ -155,15 +165,33 @@ class Collapsed:
     def merged(self, most: int | None = None) -> Self:
         """Merge neighbours while that raises the ELBO, or while a copy has over `most` regions."""
         regions = self
-        while len(regions.bonds):
+        # If every label is known somewhere, each region must join one, even if that lies far off.
+        far = bool(most) and len(np.unique(self.known[self.known >= 0])) == most
+        while len(regions.bonds) or far:
             gains = regions._gains()
             chosen = regions._chosen(gains)
-            if most:
+            if far and not chosen.any():
+                regions, far = regions._beside_the_known(), False
+                continue
+            if most and not far:
                 chosen |= regions._forced(gains, chosen, most)
             if not chosen.any():
                 break
             regions = regions._across(chosen)
         return regions
+
+    def _beside_the_known(self) -> Self:
+        """With a border of no length between each region and each known one of its copy."""
+        known = self.known >= 0
+        unknown = np.flatnonzero(~known)
+        targets = np.flatnonzero(known).reshape(len(self.members), -1)[self.copies[unknown]]
+        ends = np.hstack([self.ends, [unknown.repeat(targets.shape[1]), targets.ravel()]])
+        bonds, slopes = (np.pad(x, (0, targets.size)) for x in (self.bonds, self.slopes))
+        return replace(self, ends=ends, bonds=bonds, slopes=slopes).joined(np.arange(len(self)))
+
+    def _allowed(self, gains: np.ndarray) -> np.ndarray:
+        """No bond, however strong, joins regions that are known to differ."""
+        return np.where(in_conflict(*self.known[self.ends]), -np.inf, gains)
 
     def _across(self, borders: np.ndarray) -> Self:
         links = np.ones(borders.sum(), bool), tuple(self.ends[:, borders])
@@ -188,15 +216,19 @@ class Collapsed:
             self.sizes[first] + self.sizes[second],
             self.potentials[first] + self.potentials[second],
         )
-        return together - own[first] - own[second] + self.bonds
+        return self._allowed(together - own[first] - own[second] + self.bonds)
 
-    def _chosen(self, gains: np.ndarray) -> np.ndarray:
-        """(E,): the borders that both their regions like best, or that a much smaller one does."""
+    def _liked(self, gains: np.ndarray) -> np.ndarray:
+        """(2, E): whether a border is the best of those that its region at each end has."""
         ranks, best = np.empty(len(gains), int), np.full(len(self), -1)
         ranks[gains.argsort()] = np.arange(len(gains))
         for side in self.ends:
             np.maximum.at(best, side, ranks)
-        liked, sizes = best[self.ends] == ranks, self.sizes[self.ends]
+        return best[self.ends] == ranks
+
+    def _chosen(self, gains: np.ndarray) -> np.ndarray:
+        """(E,): the borders that both their regions like best, or that a much smaller one does."""
+        liked, sizes = self._liked(gains), self.sizes[self.ends]
         # Two regions that may not share a label could otherwise both join a third at once.
         free = (self.potentials.min(1, initial=0) > IMPOSSIBLE / 2)[self.ends]
         eager = liked & free & (sizes <= SMALL * sizes[::-1])
@@ -207,10 +239,19 @@ class Collapsed:
         count, owners = len(self.members), self.copies[self.ends[0]]
         excess = np.bincount(self.copies, minlength=count) - most
         excess[owners[chosen]] = 0
+        if (known := self.known >= 0).any():  # with one border each, no chain links two known ones
+            gains = np.where((self._liked(gains) & ~known[self.ends]).any(0), gains, -np.inf)
         order = np.lexsort((-gains, owners))
         ranks = np.empty(len(gains), int)
         ranks[order] = np.arange(len(gains)) - np.searchsorted(owners[order], owners[order])
-        return ranks < np.ceil(excess[owners] / 3)
+        return (ranks < np.ceil(excess[owners] / 3)) & (gains > -np.inf)
+
+
+def _ties(known: np.ndarray) -> np.ndarray:
+    """(2, E): a chain through the superpixels of each known label, however far apart they lie."""
+    order = np.flatnonzero(known >= 0)
+    order = order[known[order].argsort(kind="stable")]
+    return np.stack([order[:-1], order[1:]])[:, np.diff(known[order]) == 0]
 
 
 def _prior(image: ImageStructure, graph: Graph) -> tuple[tuple[float, float, float], np.ndarray]:

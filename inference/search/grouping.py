@@ -7,6 +7,7 @@ import torch
 from scipy.special import gammaln
 from torch import Tensor
 
+from dpyseg.inference.search.known_labels import in_conflict
 from dpyseg.models.likelihoods.base import Blocks
 from dpyseg.models.likelihoods.gaussian import Gaussian
 from dpyseg.models.tracing.structure import Cuts, ImageStructure
@@ -59,15 +60,22 @@ class Evidence:
         return self.blocks.log_normaliser(self.prior)
 
     def merged(
-        self, labels: np.ndarray, group_cost: float | None = None, most: int | None = None
+        self,
+        labels: np.ndarray,
+        group_cost: float | None = None,
+        most: int | None = None,
+        known: np.ndarray | None = None,
     ) -> np.ndarray:
         """Merge the best pair of groups for as long as that makes the data more probable.
 
         Each group costs `group_cost` nats or, with None, what a Dirichlet process charges. It
-        goes on at a loss while there are over `most` groups.
+        goes on at a loss while there are over `most` groups. Groups with the same of the (M,)
+        `known` labels, which are -1 where unknown, are merged, and those with others are not.
         """
         labels = np.unique(labels, return_inverse=True)[1]
         sums, sizes = self.pooled(labels).statistics, np.bincount(labels).astype(float)
+        fixed = np.full(len(sizes), -1)
+        np.maximum.at(fixed, labels, -1 if known is None else known)
 
         def score(first: np.ndarray, second: np.ndarray) -> np.ndarray:
             """Of each pair of groups as one. A group that is paired with itself stays as it is."""
@@ -86,11 +94,15 @@ class Evidence:
             scores[first, second] = scores[second, first] = score(first, second)
             alone = scores.diagonal()[alive]
             gains = (scores + bonds)[np.ix_(alive, alive)] - alone - alone[:, None]
+            if (own := fixed[alive]).max() >= 0:
+                gains[(own == own[:, None]) & (own >= 0)] = np.inf
+                gains[in_conflict(own, own[:, None])] = -np.inf
             gains[np.tril_indices(len(alive))] = -np.inf
             if gains.max() <= 0 and len(alive) <= (most or len(alive)):
                 return np.unique(labels, return_inverse=True)[1]
             kept, gone = alive[[*divmod(int(gains.argmax()), len(alive))]]
             labels[labels == gone], alive = kept, alive[alive != gone]
+            fixed[kept] = max(fixed[kept], fixed[gone])
             for table in (sums, sizes, bonds, bonds.T):
                 table[kept] += table[gone]
             first, second = np.full_like(alive, kept), alive

@@ -9,7 +9,7 @@ import torch
 
 from dpyseg.inference.search.collapsed import LAYER_COST
 from dpyseg.inference.search.grouping import Evidence
-from dpyseg.inference.search.known_labels import respecting
+from dpyseg.inference.search.known_labels import only_labels, potentials_of, respecting
 from dpyseg.inference.search.partitions import Partitions
 from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.models.borders import USUAL_DETAIL
@@ -101,6 +101,11 @@ def find_labellings(
     return [*(respecting(image, graph, each) for each in found), apart]
 
 
+def best_start(image: ImageStructure, graph: Graph, rng: np.random.Generator) -> np.ndarray:
+    """The one labelling to fit from, where there is no time for a race."""
+    return respecting(image, graph, partition_starts(image, graph, 1, rng)[0])
+
+
 def partition_starts(
     image: ImageStructure, graph: Graph, count: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
@@ -111,7 +116,8 @@ def partition_starts(
     found = [
         _at_most(graph, z, 0, MAX_TRUNCATION) for z in Partitions(image, graph).best(count, rng)
     ]
-    return [by_area(evidence.merged(z, cost, image.size), graph.areas) for z in found]
+    known = only_labels(potentials_of(image))
+    return [by_area(evidence.merged(z, cost, image.size, known), graph.areas) for z in found]
 
 
 def _candidates(
@@ -187,7 +193,7 @@ def simplified(structure: Structure, data: Data, found: Labelling) -> Labelling:
     for image, scene, own in zip(structure.images, data, found.labels, strict=True):
         # A region that the contours enclose needs little from its layer.
         cost = None if image.basis is None else LAYER_COST * (not image.basis.uses_contours)
-        merged = Evidence.of(image).merged(own, cost)
+        merged = Evidence.of(image).merged(own, cost, known=only_labels(potentials_of(image)))
         labels.append(respecting(image, scene.graph, by_area(merged, scene.graph.areas)))
     if found.categories is None:
         return Labelling(labels)

@@ -4,13 +4,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image
+from skimage.color import rgb2lab
 from torch import Tensor
 
 from dpyseg.preprocessing.contours.model_files import weights_digest
 from dpyseg.preprocessing.contours.network import GUIDE_PATCHES, Maps, predict
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL, patch_features
-from dpyseg.preprocessing.exclusion import lazy_property
-from dpyseg.preprocessing.images.enlarging import bounds, filled
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.images.enlarging import bounds, filled, stretch
+from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 
 WORKING_PIXELS = 481 * 321  # the scale at which the contour network was trained
@@ -27,6 +29,7 @@ class Picture:
     mask: np.ndarray | None = None
     inside: np.ndarray | None = None  #: (h, w): that mask at the working size
     _patches: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False, repr=False)
+    _maps: dict[int, Maps] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def read(cls, source: ImageSource) -> Picture:
@@ -48,9 +51,26 @@ class Picture:
         size = pixels.rgb.shape[0], pixels.rgb.shape[1]
         return cls(np.ascontiguousarray(rgb), size, pixels.name, pixels.mask, inside)
 
-    def maps(self, pretrained: bool = False) -> Maps:
+    def masked(self, graph: Graph) -> Graph:
+        """What the mask leaves of some superpixels."""
+        if self.inside is None:
+            return graph
+        try:
+            return graph.within(stretch(self.inside, graph.index.shape))
+        except ValueError as error:
+            raise ImageError(f"{self.name}: its mask is in too many pieces: {error}") from error
+
+    @property
+    def lab(self) -> np.ndarray:
+        """(h, w, 3): the colours in CIELAB."""
+        return rgb2lab(self.rgb.astype(np.float32) / 255)
+
+    def maps(self, pretrained: bool = False, patches: int = GUIDE_PATCHES) -> Maps:
         """What the contour network sees, alone or with the help of DINOv2-small."""
-        return self._guided_maps if pretrained else self._own_maps
+        if (key := patches if pretrained else 0) not in self._maps:
+            tokens = self.patch_features(DEFAULT_MODEL, patches) if pretrained else None
+            self._maps[key] = predict(self.rgb, tokens)
+        return self._maps[key]
 
     @property
     def contours(self) -> np.ndarray:
@@ -66,11 +86,3 @@ class Picture:
         if key not in self._patches:
             self._patches[key] = patch_features(self.rgb, model, patches)
         return self._patches[key]
-
-    @lazy_property
-    def _own_maps(self) -> Maps:
-        return predict(self.rgb)
-
-    @lazy_property
-    def _guided_maps(self) -> Maps:
-        return predict(self.rgb, self.patch_features(DEFAULT_MODEL, GUIDE_PATCHES))

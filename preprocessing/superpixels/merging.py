@@ -22,15 +22,23 @@ def merge_by_contour(
 
 
 def connected_segments(
-    graph: Graph, labels: np.ndarray, smallest: float, most: int | None = None
+    graph: Graph,
+    labels: np.ndarray,
+    smallest: float,
+    most: int | None = None,
+    kept: np.ndarray | None = None,
 ) -> np.ndarray:
     """Cut labels into connected parts, and number those from the largest down.
 
     A part under the share `smallest` of the image, or outside the `most` largest, joins the
-    neighbour across its weakest border, unless a mask has left it none.
+    neighbour across its weakest border, unless a mask has left it none. A part is never too small
+    if it holds a superpixel for which the (N,) `kept` is True.
     """
     least, labels = float(smallest * graph.areas.sum()), np.array(labels, np.int64)
-    pieces = merge_pieces(Regions.of(graph), labels, least, int(most or len(graph)))
+    regions = Regions.of(graph)
+    if kept is not None:
+        regions.areas[kept] += least
+    pieces = merge_pieces(regions, labels, least, int(most or len(graph)))
     return by_area(pieces, graph.areas)
 
 

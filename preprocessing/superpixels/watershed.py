@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.compiling import compiled
+from dpyseg.preprocessing.contours.network import GUIDE_PATCHES
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.superpixels.base import Superpixels
@@ -19,9 +21,14 @@ class Watershed(Superpixels):
     """Compact watershed on the network's contours. This is the default."""
 
     pretrained: bool = False  #: whether DINOv2-small guides the network
+    patches: int = GUIDE_PATCHES  #: about how many it then sees; fewer are quicker
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("patches", self.patches, 10**6)
 
     def __call__(self, picture: Picture) -> Graph:
-        contours = picture.maps(self.pretrained).contours
+        contours = picture.maps(self.pretrained, self.patches).contours
         return Graph.from_superpixels(flood(contours, self.count), contours)
 
 

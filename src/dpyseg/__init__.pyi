@@ -25,8 +25,12 @@ from .api.segmentation import Segmentation as Segmentation
 from .api.segmentation import segment as segment
 from .api.segmentation_fit import Collection as Collection
 from .api.segmentation_fit import SegmentationFit as SegmentationFit
+from .api.selection import Selection as Selection
 from .api.study.run import study as study
 from .api.study.variants import Variant as Variant
+from .api.teach.classes import Classes as Classes
+from .api.teach.result import Teaching as Teaching
+from .api.teach.run import teach as teach
 from .inference.record import Fit as Fit
 from .inference.record import FitWarning as FitWarning
 from .inference.rlda.gibbs import gibbs as gibbs

@@ -1,0 +1,77 @@
+"""The share of an image that each class covers, and how far off that may be."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from dpyseg.preprocessing.graph import crossings
+
+LEVEL, DRAWS = 0.9, 400
+DECIMALS = 4
+#: These three were chosen so that the intervals hold people's shares as often as they claim to.
+BIAS = 1.0  # the standard deviation of an error in a class's log odds that a whole image shares
+PURITY = 0.5  # the concentration of the Dirichlet by which a region is divided among classes
+SHIFT = 1.0  # the standard deviation of a border's position, in pixels at the working size
+
+
+class Cover(NamedTuple):
+    """(C,) shares of an image's unmasked area."""
+
+    share: np.ndarray  #: in the labels
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, grid: np.ndarray, areas: np.ndarray, log_odds: np.ndarray) -> Cover:
+        """From (h, w) classes, and the (M,) areas and (M, C) log odds of the regions behind them.
+
+        A draw errs in three ways. A class may look unlike itself in this image, a region may be
+        of another class or a mixture of several, and a border may lie a little to one side.
+        """
+        rng, count = np.random.default_rng(0), log_odds.shape[1]
+        share = np.bincount(grid[grid >= 0], minlength=count) / np.count_nonzero(grid >= 0)
+        probs = softmax(log_odds + rng.normal(0, BIAS, (DRAWS, 1, count)), -1)
+        # Gamma draws of so small a shape would underflow, and G(a) = G(1 + a) U^(1/a).
+        shapes = (PURITY * probs).clip(min=1e-30)
+        logs = np.log(rng.standard_gamma(1 + shapes)) - rng.exponential(size=shapes.shape) / shapes
+        drawn = areas / areas.sum() @ softmax(logs, -1)
+        rims = sum(
+            np.bincount(grid[side][apart], minlength=count)
+            for *sides, apart in crossings(grid)
+            for side in sides
+        )
+        drawn += rng.normal(0, SHIFT, drawn.shape) * rims / areas.sum()
+        low, high = np.quantile(drawn.clip(0, 1), [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
+        return cls(share, np.minimum(low, share), np.maximum(high, share))
+
+    def by_id(self, ids: Iterable[int]) -> dict[int, list[float]]:
+        """Rounded, and without the classes whose interval holds nothing but zero."""
+        rows = np.transpose(self).astype(float).round(DECIMALS).tolist()
+        return {int(id_): row for id_, row in zip(ids, rows, strict=True) if any(row)}
+
+
+def cover_table(
+    images: Mapping[str, Mapping[int, list[float]] | None], names: Mapping[int, str]
+) -> pd.DataFrame:
+    """A row for each image and class, given each image's `Cover.by_id`, or None if it is unknown.
+
+    The classes are those of `names`, and any others that may occur in an image.
+    """
+    ids = sorted(set(names).union(*(own or () for own in images.values())))
+    places, numbers = {id_: n for n, id_ in enumerate(ids)}, np.zeros((len(images), len(ids), 3))
+    for rows, own in zip(numbers, images.values(), strict=True):
+        if own is None:
+            rows[:] = np.nan
+        for id_, row in (own or {}).items():
+            rows[places[id_]] = row
+    return pd.DataFrame(
+        {
+            "image": np.repeat(np.array(list(images), object), len(ids)),
+            "id": np.tile(ids, len(images)),
+            "name": [names.get(id_) or f"category {id_}" for id_ in ids] * len(images),
+            **dict(zip(Cover._fields, numbers.reshape(-1, 3).T, strict=True)),
+        }
+    )

@@ -1,0 +1,1 @@
+"""Teaching named classes to a collection, from marks on a few of its images."""
