@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
 
 from dpyseg.preprocessing.graph import crossings
 
 LEVEL, DRAWS = 0.9, 400
 DECIMALS = 4
-#: These three were chosen so that the intervals hold people's shares as often as they claim to.
-BIAS = 1.0  # the standard deviation of an error in a class's log odds that a whole image shares
-PURITY = 0.5  # the concentration of the Dirichlet by which a region is divided among classes
-SHIFT = 1.0  # the standard deviation of a border's position, in pixels at the working size
+#: These were chosen so that the intervals hold people's shares as often as they claim to.
+BIAS = 1.5  # the standard deviation of an error in a class's log odds that a whole image shares
+SHIFT = 2.0  # that of a border's position, in pixels at the working size
+UNSEEN = 0.02  # the share that things too small or faint for a region of their own may add up to
 
 
 class Cover(NamedTuple):
@@ -29,15 +28,13 @@ class Cover(NamedTuple):
         """From (h, w) classes, and the (M,) areas and (M, C) log odds of the regions behind them.
 
         A draw errs in three ways. A class may look unlike itself in this image, a region may be
-        of another class or a mixture of several, and a border may lie a little to one side.
+        of another class, and a border may lie a little to one side.
         """
         rng, count = np.random.default_rng(0), log_odds.shape[1]
         share = np.bincount(grid[grid >= 0], minlength=count) / np.count_nonzero(grid >= 0)
-        probs = softmax(log_odds + rng.normal(0, BIAS, (DRAWS, 1, count)), -1)
-        # Gamma draws of so small a shape would underflow, and G(a) = G(1 + a) U^(1/a).
-        shapes = (PURITY * probs).clip(min=1e-30)
-        logs = np.log(rng.standard_gamma(1 + shapes)) - rng.exponential(size=shapes.shape) / shapes
-        drawn = areas / areas.sum() @ softmax(logs, -1)
+        biased = log_odds + rng.normal(0, BIAS, (DRAWS, 1, count))
+        chosen = (biased + rng.gumbel(size=biased.shape)).argmax(-1)
+        drawn = areas / areas.sum() @ (chosen[..., None] == np.arange(count))
         rims = sum(
             np.bincount(grid[side][apart], minlength=count)
             for *sides, apart in crossings(grid)
@@ -45,12 +42,12 @@ class Cover(NamedTuple):
         )
         drawn += rng.normal(0, SHIFT, drawn.shape) * rims / areas.sum()
         low, high = np.quantile(drawn.clip(0, 1), [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
-        return cls(share, np.minimum(low, share), np.maximum(high, share))
+        return cls(share, np.minimum(low, share), np.maximum(high, np.minimum(share + UNSEEN, 1)))
 
     def by_id(self, ids: Iterable[int]) -> dict[int, list[float]]:
-        """Rounded, and without the classes whose interval holds nothing but zero."""
+        """Each class's three numbers, rounded."""
         rows = np.transpose(self).astype(float).round(DECIMALS).tolist()
-        return {int(id_): row for id_, row in zip(ids, rows, strict=True) if any(row)}
+        return dict(zip(map(int, ids), rows, strict=True))
 
 
 def cover_table(
@@ -58,7 +55,7 @@ def cover_table(
 ) -> pd.DataFrame:
     """A row for each image and class, given each image's `Cover.by_id`, or None if it is unknown.
 
-    The classes are those of `names`, and any others that may occur in an image.
+    The classes are those of `names`, and any others that an image has.
     """
     ids = sorted(set(names).union(*(own or () for own in images.values())))
     places, numbers = {id_: n for n, id_ in enumerate(ids)}, np.zeros((len(images), len(ids), 3))

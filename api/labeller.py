@@ -40,7 +40,7 @@ class Classified:
     def entry(self) -> dict[str, Any]:
         """For the summary: the classes in the image, their shares, and each class's interval."""
         present = np.flatnonzero(np.bincount(self.grid[self.grid >= 0])).tolist()
-        shares = {str(id_): self.cover.get(id_, [0.0])[0] for id_ in present}
+        shares = {str(id_): self.cover[id_][0] for id_ in present}
         intervals = {str(id_): row[1:] for id_, row in self.cover.items()}
         return {"categories": present, "shares": shares, "intervals": intervals}
 

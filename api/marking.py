@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from dpyseg.api.files.names import MAX_ID
 from dpyseg.models import KnownLabels, Model
 from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.preprocessing import Graph
@@ -59,7 +60,9 @@ class Marking:
         return numbers[pieces]
 
     def ids_of(self, segments: np.ndarray) -> np.ndarray:
-        """Unmarked segments follow the largest id that is marked."""
+        """Unmarked segments follow the largest marked id, unless a label file has no room."""
         first = int(self.marks.pixels.max()) + 1
         others = first + np.arange(max(segments.max() + 1 - len(self.ids), 0))
+        if others.max(initial=0) > MAX_ID:
+            others = np.setdiff1d(np.arange(1, MAX_ID), self.marks.pixels)[: len(others)]
         return np.concatenate([self.ids, others, [NO_SEGMENT]]).astype(np.int32)[segments]

@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from dpyseg.inference.selection import best_question, posterior_log_odds
 from dpyseg.models.isolation import single_threaded
-from dpyseg.models.selection import SURE, Clicks, ObjectLayer
+from dpyseg.models.selection import FRAME_POINTS, SURE, Clicks, ObjectLayer
 from dpyseg.preprocessing import Scene
 from dpyseg.preprocessing.canvas import Canvas
 from dpyseg.preprocessing.exclusion import lazy_property
@@ -121,7 +121,7 @@ def gather(
     owners = scene.graph.index[*scene.working_pixels(points).T]
     clicked, own = np.unique(owners[owners >= 0], return_inverse=True)
     said = [np.bincount(own, sides[owners >= 0] == side, len(clicked)) > 0 for side in (1, -1)]
-    beyond = None
+    beyond, within = None, scene.graph.index
     if window:
         corners = np.array([(side.start, side.stop - 1) for side in window]).T
         (top, left), (bottom, right) = scene.working_pixels(corners).clip(min=-1) + [[0], [1]]
@@ -129,9 +129,10 @@ def gather(
         areas = np.bincount(within[within >= 0], minlength=len(scene))
         beyond = torch.from_numpy(1 - areas / scene.graph.areas).float()
     leaning = torch.from_numpy(said[0]).float() - torch.from_numpy(said[1]).float()
-    # A box around the whole image says nothing of the background, whereas the frame does.
-    beyond = beyond if beyond is not None and beyond.any() else None
-    clicks = Clicks(canvas, torch.from_numpy(clicked).long(), leaning, beyond)
+    ring = np.concatenate([within[0], within[:, -1], within[-1, ::-1], within[::-1, 0]])
+    frame = ring[(2 * np.arange(FRAME_POINTS) + 1) * len(ring) // (2 * FRAME_POINTS)]
+    superpixels, frame = (torch.from_numpy(x).long() for x in (clicked, frame[frame >= 0]))
+    clicks = Clicks(canvas, superpixels, leaning, frame, beyond)
     return Request(clicks, points, sides, window)
 
 

@@ -21,7 +21,7 @@ from dpyseg.models.selection import Clicks, ObjectLayer
 
 #: The settings are learned for this many. Further steps still raise the ELBO a little, by moving
 #: whole borders away from the layer, whose own correlations the guide leaves out.
-STEPS = 5
+STEPS = 6
 CANDIDATES = 96  # for the next click
 
 

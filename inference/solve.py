@@ -12,6 +12,7 @@ from dpyseg.inference.pairing import pair, reading
 from dpyseg.inference.record import Fit
 from dpyseg.inference.routes import optimise
 from dpyseg.inference.run import Run
+from dpyseg.inference.search.known_labels import only_labels, potentials_of
 from dpyseg.inference.search.starts import Labelling
 from dpyseg.models.base import prefixed
 from dpyseg.models.dpy import SingleImageModel
@@ -36,7 +37,8 @@ def recorded[FitT: Fit](record: type[FitT], winner: Run, runs: list[Run], option
         images = reading(winner.model, winner.guide, winner.data).images
     found = Labelling.likeliest(fit.responsibilities, fit.category_probs)
     for image, labels in zip(images, found.labels, strict=False):
-        if len(np.unique(labels)) == image.size > 1:
+        named = len(set(only_labels(potentials_of(image)).tolist()) - {-1})
+        if len(np.unique(labels)) == image.size > max(named, 1):  # known labels must be in use
             kind = "layers" if image.layers else "regions"
             fit.notes.append(f"ran out of {kind}: all {image.size} are in use, so raise truncation")
             break

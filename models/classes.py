@@ -82,21 +82,21 @@ class TaughtClasses:
         detail=4.0, feature_weights={"colour": 2.0, "pattern": 0.5, "embedding": 0.3}, truncation=24
     )
     #: The variance of a look around its class's. With more, the common classes take more.
-    spread: float = 0.1
+    spread: float = 0.08
     #: How many marked regions the prior on a class's mean is worth.
-    shrinkage: float = 0.3
+    shrinkage: float = 0.5
     #: What all the unmarked regions count for, as a multiple of the marked ones. Real classes are
     #: not Gaussian, so at their full weight they would pull the means to clusters of their own.
     unmarked_weight: float = 0.5
     #: By name, a factor on a histogram's or some values' part of a look. Any other has 1.
     look_weights: Mapping[str, float] | Sequence[tuple[str, float]] = ()
     #: A look is followed by the mean look of its image, times this.
-    context: float = 0.6
+    context: float = 0.8
     #: Classes spread further along the directions in which the whole collection does: by this
     #: many times a direction's share of the variance.
     stretch: float = 0.0
     #: For the intervals of cover, the log odds of classes are divided by this.
-    temperature: float = 1.0
+    temperature: float = 1.1
 
     def __post_init__(self) -> None:
         make_plain(self)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import pyro
 import torch
 from pyro.distributions import Bernoulli, Dirichlet, MultivariateNormal, constraints
@@ -24,8 +23,8 @@ JITTER = 3e-3
 #: A number or, while `training/learn_selection.py` learns it, a tensor.
 Number = Any
 
-#: The latest mean of a layer without a box, which stays the same from click to click.
-_MEANS: WeakKeyDictionary[Canvas, tuple[Any, Tensor]] = WeakKeyDictionary()
+#: The latest layer and frame, and the (F, N) ties to it, which stay the same from click to click.
+_FRAMES: WeakKeyDictionary[Canvas, tuple[Any, Tensor, Tensor]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +34,7 @@ class Clicks:
     canvas: Canvas
     superpixels: Tensor  #: (M,), each once
     sides: Tensor  #: (M,): 1 inside the object, -1 outside, and 0 if it has clicks of both kinds
+    frame: Tensor  #: (F,): the superpixels at even steps around the box or, without one, the image
     beyond: Tensor | None = None  #: (N,): with a box, the share of each that lies outside it
 
     @property
@@ -47,7 +47,7 @@ class Closeness:
     """One term of the layer's covariance: ``variance * exp(-sum of rate * distance)``."""
 
     variance: Number
-    frame: Number  #: how far the layer's mean falls where this term ties it to the image's frame
+    frame: Number  #: how far the layer's mean falls where this term ties it to the frame
     place: Number = 0.0  #: on the squared distance in the image, whose area is 1
     embedding: Number = 0.0  #: on the squared distance in the contour network's embedding
     colour: Number = 0.0  #: on the distance in CIELAB, over 50
@@ -86,7 +86,7 @@ class ObjectLayer:
 
     The kernel is the sum of the `terms` and of `groups`, by which superpixels are correlated as far
     as weak borders join them. The mean is lower wherever the kernel ties a superpixel to the
-    image's frame, or its groups reach out of the box. What the clicks leave open of the layer is
+    frame, or its groups reach out of the box. What the clicks leave open of the layer is
     taken as independent noise, as in `Basis`, and the borders tie neighbours together in its place.
 
     The sites are the observed ``clicks`` (M,), ``inside`` (N,), ``cuts``, and for each histogram,
@@ -98,6 +98,7 @@ class ObjectLayer:
     group_frame: Number  #: as `Closeness.frame`, for the groups
     mean: Number
     box_mean: Number  #: in place of `mean`, within a box
+    box_frame: Number  #: a factor on the ties to the frame, when that is a box's
     box_leak: Number  #: how far that falls for a group which lies wholly outside the box
     noise: Number
     doubt: Number
@@ -128,7 +129,7 @@ class ObjectLayer:
         )
         costs = self.bond * lengths * torch.exp(-self.sharpness * contours)
         ends = torch.from_numpy(graph.edges).T
-        with pyro.plate("borders", len(costs), dim=-1):
+        with pyro.plate("image", 1, dim=-1):
             pyro.sample("cuts", CutCosts(ends, costs, inside), obs=costs)
 
     def covariances(self, canvas: Canvas, chosen: Tensor) -> Tensor:
@@ -156,21 +157,22 @@ class ObjectLayer:
 
     def _mean(self, clicks: Clicks) -> Tensor:
         canvas, graph = clicks.canvas, clicks.canvas.scene.graph
-        if clicks.beyond is not None:
-            areas, leak = torch.from_numpy(graph.areas).float(), torch.zeros(len(graph))
-            for variance, level in zip(self.groups, canvas.levels, strict=True):
-                shares = level.bincount(areas * clicks.beyond) / level.bincount(areas)
-                leak = leak + variance * shares.sqrt()[level]
-            return self.box_mean - self.box_leak * leak
-        if (known := _MEANS.get(canvas)) and known[0] is self:
-            return known[1]
-        index = graph.index
-        ring = np.concatenate([index[0], index[:, -1], index[-1, ::-1], index[::-1, 0]])
-        frame = ring[(2 * np.arange(FRAME_POINTS) + 1) * len(ring) // (2 * FRAME_POINTS)]
-        ties = self.covariances(canvas, torch.from_numpy(frame[frame >= 0]).long()).sum(1)
-        weights = _vector([*(term.frame for term in self.terms), self.group_frame])
-        _MEANS[canvas] = self, (mean := self.mean - weights @ ties / FRAME_POINTS)
-        return mean
+        known = _FRAMES.get(canvas)
+        if not (known and known[0] is self and known[1].equal(clicks.frame)):
+            weights = _vector([*(term.frame for term in self.terms), self.group_frame])
+            ties = torch.tensordot(weights, self.covariances(canvas, clicks.frame), 1)
+            known = _FRAMES[canvas] = self, clicks.frame, ties / FRAME_POINTS
+        # Where hardly any border parts it from a click, as in a sky, the object reaches the frame.
+        finest = canvas.levels[0]
+        apart = ~torch.isin(finest[clicks.frame], finest[clicks.superpixels[clicks.sides > 0]])
+        fall = apart.float() @ known[2]
+        if clicks.beyond is None:
+            return self.mean - fall
+        areas, leak = torch.from_numpy(graph.areas).float(), torch.zeros(len(graph))
+        for variance, level in zip(self.groups, canvas.levels, strict=True):
+            shares = level.bincount(areas * clicks.beyond) / level.bincount(areas)
+            leak = leak + variance * shares.sqrt()[level]
+        return self.box_mean - self.box_frame * fall - self.box_leak * leak
 
     def _log_odds(self, clicks: Clicks) -> Tensor:
         """Observe the layer at the clicks, and return the (N,) prior log odds of being inside."""
@@ -194,16 +196,17 @@ class ObjectLayer:
 
 
 class CutCosts(LazyDistribution):
-    """A factor on each of E borders: minus its cost, if its (2, E) ends lie on different sides."""
+    """A factor: minus the cost of each border whose (2, E) ends lie on different sides."""
 
-    support = constraints.real
+    support = constraints.real_vector
 
     def __init__(self, ends: Tensor, costs: Tensor, inside: Tensor) -> None:
         self.ends, self.costs, self.inside = ends, costs, inside
-        super().__init__(torch.Size((*inside.shape[:-1], len(costs))))
+        super().__init__(torch.Size((*inside.shape[:-1], 1)), costs.shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return -self.costs * (self.inside[..., self.ends[0]] != self.inside[..., self.ends[1]])
+        cut = self.inside[..., self.ends[0]] != self.inside[..., self.ends[1]]
+        return -(self.costs * cut).sum(-1, keepdim=True)
 
 
 def _squared(points: Tensor, chosen: Tensor) -> Tensor:

@@ -212,7 +212,7 @@ def test_the_command_writes_labels_a_report_and_a_model(album, tmp_path, capsys)
     page = Page((out / "report.html").read_text("utf-8"))
     assert odd in page.text
     assert "<b>broken.jpg" in page.text
-    assert page.text.count("Category ") == len(summary["shares"])
+    assert all(f"category {id_}" in page.text for id_ in summary["shares"])
     assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
     assert all(
         attributes["src"].startswith("data:") for tag, attributes in page.tags if tag == "img"

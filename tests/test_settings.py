@@ -16,7 +16,8 @@ from planted import halves, landscape, painted
 from pyro.poutine.runtime import _PYRO_STACK
 
 import dpyseg
-from dpyseg.models import DPY, HPY, RLDA, Appearance, Learned, Matern, PitmanYor
+from dpyseg.analysis.clicking import dabs
+from dpyseg.models import DPY, HPY, RLDA, Appearance, Learned, Matern, PitmanYor, TaughtClasses
 from dpyseg.preprocessing import Colour, Corpus, DenseSIFT, Picture, Texture, Watershed
 from dpyseg.preprocessing.contours import network
 
@@ -42,6 +43,9 @@ def segmenting(number, folder):
         result.labels,
         result.uncertainty,
         drawn,
+        result.select([(number(9, np.uint8), 9)], box=(0, 0, number(40, np.int8), 60)).probability,
+        result.levels([number(8, np.int8)]),
+        result.table().to_numpy(),
         Texture().describe(Picture.read(IMAGE)),
     )
 
@@ -85,6 +89,14 @@ def discovering(number, folder):
     return found.history, found.labels(0), dpyseg.load(folder / "model.npz").label(IMAGE)
 
 
+def teaching(number, folder):
+    model = TaughtClasses(spread=number(0.125, np.float16))
+    methods = {"superpixels": Watershed(20), "features": [Colour(4)], "seed": number(3, np.uint8)}
+    markers = {number(0, np.int8): dabs(landscape(1)[1] + 1)}
+    found = dpyseg.teach([IMAGE], markers, model=model, out=folder / "taught", **methods)
+    return found.history, dpyseg.load(folder / "taught/model.npz").cover(IMAGE)["high"].tolist()
+
+
 def learning_topics(number, folder):
     sift, seed = DenseSIFT((number(2, np.uint8),), tokens=number(9, np.uint8)), number(2, np.int32)
     topics = (number(3, np.uint8), number(2, np.uint8))
@@ -123,7 +135,7 @@ def studying(number, folder):
     return result.fits["elbo"].tolist(), result.fits["seed"].tolist()
 
 
-USES = [segmenting, fitting, discovering, learning_topics, learning_settings, studying]
+USES = [segmenting, fitting, discovering, teaching, learning_topics, learning_settings, studying]
 
 
 @pytest.fixture(scope="module")

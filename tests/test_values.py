@@ -99,8 +99,9 @@ def test_discover_finds_planted_categories_and_saves_them(family, features, sett
     # Superpixels that straddle a border have mixed colours, which may form small categories.
     assert sum(share > 0.02 for share in result.shares.values()) == 4
     assert score(result) > 0.85
-    assert all(((x.typicality > 0) == (x.shares > 0)).all() for x in result.labelled)
-    assert np.median([x.typicality[x.shares > 0.2].min() for x in result.labelled]) > 0.5
+    assert all(min(x.typicality.values()) > 0 for x in result.labelled)
+    large = [[t for k, t in x.typicality.items() if x.cover[k][0] > 0.2] for x in result.labelled]
+    assert np.median(list(map(min, large))) > 0.5
     result.save(tmp_path / "model.npz")
     collection = dpyseg.load(tmp_path / "model.npz")
     assert collection.shared.appearance.equal(result.collection.shared.appearance)

@@ -31,10 +31,10 @@ from dpyseg.models.selection import Clicks, Closeness, ObjectLayer
 from dpyseg.preprocessing import Picture, read_image
 from dpyseg.preprocessing.canvas import LEVELS, Canvas
 
-EPOCHS, BATCH, RATE = 6, 4, 0.05
+EPOCHS, BATCH, RATE = 6, 4, 0.06
 MOST_CLICKS, GOOD_IOU = 10, 0.9
 PIXELS = 5000  # of an image, on which the loss is measured
-BOX_SHARE = 0.25  # of the visits, which begin with a box
+BOX_SHARE = 0.3  # of the visits, which begin with a box
 #: These may be negative. All others are learned as logarithms.
 SIGNED = ("mean", "box_mean", "rim")
 
@@ -47,8 +47,9 @@ START = ObjectLayer(
     groups=(0.08,) * len(LEVELS),
     group_frame=5.0,
     mean=-0.3,
-    box_mean=0.3,
-    box_leak=2.0,
+    box_mean=0.6,
+    box_frame=0.7,
+    box_leak=1.5,
     noise=0.08,
     doubt=0.12,
     weights={"colour_words": 1.0, "embedding_words": 0.25, "patches_words": 0.25},

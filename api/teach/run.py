@@ -38,12 +38,14 @@ from dpyseg.preprocessing.vocabulary import check_methods
 
 #: A transformer's features tell classes apart far better, and know of the context themselves.
 PRETRAINED_MODEL = TaughtClasses(
+    regions=replace(TaughtClasses.regions, detail=15.0),
     spread=0.03,
-    shrinkage=0.02,
+    shrinkage=0.1,
     unmarked_weight=1.0,
     look_weights={"colour": 0.25},
     context=0.0,
     stretch=10.0,
+    temperature=1.3,
 )
 SUGGESTIONS = 5
 

@@ -56,6 +56,9 @@ SECTIONS = {
     "Manual": [
         "docs/segmenting",
         "docs/uncertainty",
+        "docs/steering",
+        "docs/teaching",
+        "docs/marker-files",
         "docs/learning",
         "docs/discovering",
         "docs/output-folders",
