@@ -2,8 +2,11 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -q -c constraints.txt
 PYTEST_SETTINGS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE MPLBACKEND=Agg
+# Only Linux can be without a display.
+NO_DISPLAY := $(if $(DISPLAY)$(WAYLAND_DISPLAY),,$(filter Linux,$(shell uname)))
+SCREEN := $(if $(NO_DISPLAY),xvfb-run --auto-servernum --server-args="-screen 0 1600x1000x24")
 
-.PHONY: demo test docs notebooks lint
+.PHONY: demo test test-napari docs notebooks lint
 
 demo: .venv/ready
 	mkdir -p demo
@@ -13,6 +16,9 @@ demo: .venv/ready
 
 test: .venv/ready-dev
 	$(PYTEST_SETTINGS) $(BIN)/python -m pytest -n auto --dist worksteal
+
+test-napari: .venv/ready-dev .venv/ready-napari
+	$(PYTEST_SETTINGS) $(SCREEN) $(BIN)/python -m pytest tests/napari_plugin
 
 # Every page is read afresh, because Sphinx reports a page's problems only when it reads it.
 docs: .venv/ready-docs

@@ -56,6 +56,7 @@ SECTIONS = {
     "Manual": [
         "docs/segmenting",
         "docs/uncertainty",
+        "docs/napari",
         "docs/learning",
         "docs/discovering",
         "docs/output-folders",
