@@ -72,7 +72,8 @@ class Fitter:
             self.segment(None, settings)
         # `select` counts a box from the corner of the first pixel, and napari from its centre.
         box = None if prompt.box is None else (np.ravel(prompt.box) + 0.5).tolist()
-        result = self._prepared[settings.pretrained].select(prompt.inside, prompt.outside, box)
+        inside, outside = np.rint(prompt.inside), np.rint(prompt.outside)  # for plainer messages
+        result = self._prepared[settings.pretrained].select(inside, outside, box)
         return Object(result, result.mask.astype(np.uint8), result.next_click)
 
 

@@ -1,5 +1,6 @@
 """The layers that the plugin lays over one image."""
 
+from colorsys import hsv_to_rgb
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,22 @@ from dpyseg.api.napari_plugin.planes import placement_of, shape_of
 ROLE = "dpyseg"  #: the key in a layer's metadata that says what it shows
 INSIDE, OUTSIDE, SUGGESTED, OBJECT = "#00e676", "#ff1744", "#ffea00", "#00b0ff"
 _OBJECT_COLOURS = {None: "transparent", 0: "transparent", 1: OBJECT}
+# napari's own colour for label 1 is a dark brown, which is lost on most photographs. A step of the
+# golden ratio keeps the hues of neighbouring ids far apart.
+_ID_COLOURS = [
+    (0, 0, 0, 0),
+    *((*hsv_to_rgb((0.8 + 0.618 * n) % 1, 0.9 - 0.2 * (n % 3), 1), 1) for n in range(54)),
+]
 _CLICK = {"ndim": 2, "border_color": "white", "border_width": 0.15}
 _RING = {"ndim": 2, "face_color": "transparent", "border_color": SUGGESTED, "border_width": 0.2}
 
 #: By role, from the bottom to the top.
 STYLES: dict[str, tuple[type[Layer], dict[str, Any]]] = {
-    "segments": (Labels, {"opacity": 0.5}),
-    "objects": (Labels, {"opacity": 0.6}),
+    "segments": (Labels, {"opacity": 0.5, "colormap": _ID_COLOURS}),
+    "kept objects": (Labels, {"opacity": 0.6, "colormap": _ID_COLOURS}),
     "object": (Labels, {"opacity": 0.5, "colormap": _OBJECT_COLOURS}),
     "uncertainty": (Image, {"colormap": "inferno", "contrast_limits": (0, 0.5), "opacity": 0.8}),
-    "marks": (Labels, {"opacity": 1.0}),
+    "marks": (Labels, {"opacity": 1.0, "colormap": _ID_COLOURS}),
     "next click": (Points, _RING),
     "box": (Shapes, {"ndim": 2, "face_color": "transparent", "edge_color": "white", "opacity": 1}),
     "outside": (Points, _CLICK | {"face_color": OUTSIDE, "symbol": "square"}),
@@ -68,13 +75,15 @@ class Overlays:
         layer = kind(data, name=name, metadata={ROLE: role}, **style, **placement)
         if kind is Labels:
             layer.brush_size = max(1, round(max(shape) / 60))
+        elif kind is Image:
+            layer.colorbar.visible = True
         layers = self.viewer.layers
         lower = [self.get(each) for each in list(STYLES)[: list(STYLES).index(role)]]
         position = max(layers.index(each) for each in [self.image, *lower] if each is not None)
-        selected = [layers.index(each) for each in layers.selection]
-        layers.insert(position + 1, layer)
-        layers.selection.clear()
-        layers.selection.update(layers[n + (n > position)] for n in selected)
+        active = layers.selection.active
+        layers.append(layer)
+        layers.move(len(layers) - 1, position + 1)
+        layers.selection.active = active
         self._layers[role] = layer
         return layer
 

@@ -8,7 +8,7 @@ from typing import Any
 from napari import Viewer
 from napari.layers import Image, Labels, Layer
 from qtpy.QtCore import QEvent
-from qtpy.QtWidgets import QComboBox
+from qtpy.QtWidgets import QComboBox, QOpenGLWidget
 
 from dpyseg.api.napari_plugin.controls import Controls
 from dpyseg.api.napari_plugin.fitter import Prompt, Settings
@@ -39,6 +39,7 @@ class Panel(Controls):
         self._subscriptions = [
             (layers.events.inserted, self._list_layers),
             (layers.events.renamed, self._list_layers),
+            (layers.events.removing, self._make_canvas_current),
             (layers.events.removed, self._on_removed),
             (layers.selection.events.active, self._show_state),
         ]
@@ -139,6 +140,15 @@ class Panel(Controls):
         else:
             self._viewer.layers.append(layer)
             self._choose_image(layer)
+
+    def _make_canvas_current(self, _event: Any) -> None:
+        # napari 0.10 frees a removed layer's buffers in whichever OpenGL context is current. If
+        # that is Qt's own, a later drawing crashes the process.
+        root = self
+        while root.parentWidget() is not None:  # `window()` would stop at a floating dock
+            root = root.parentWidget()
+        for canvas in root.findChildren(QOpenGLWidget)[:1]:
+            canvas.makeCurrent()
 
     def _on_removed(self, event: Any) -> None:
         if removed := self._workspaces.pop(event.value, None):

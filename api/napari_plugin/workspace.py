@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from napari import Viewer
 from napari.layers import Image, Labels, Layer
-from qtpy.QtCore import Qt
+from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QApplication
 
 from dpyseg.api.napari_plugin.fitter import Fitter, Object, Segments, Settings, uncertainty_of
@@ -45,6 +45,10 @@ class Workspace:
         self._object: Object | None = None  # only while it answers the current prompt
         self._follows_settings = False
         self._fitted_marks: np.ndarray | None = None
+        # Some of napari's tools report a change to the marks before they make it.
+        self._soon = QTimer()
+        self._soon.setSingleShot(True)
+        self._soon.timeout.connect(self._read_marks)
         image.events.data.connect(self._on_pixels)
         for name in _TRANSFORMS:
             image.events[name].connect(self._on_transform)
@@ -90,9 +94,9 @@ class Workspace:
         """Give the mask as it is shown a new id. Objects that were kept earlier stay whole."""
         overlays = self.overlays
         mask = overlays.get("object").data > 0
-        if (kept := overlays.get("objects")) is None or not overlays.suits(kept):
-            kept = overlays.left_over("objects") or overlays.add("objects")
-            overlays.adopt("objects", kept)
+        if (kept := overlays.get("kept objects")) is None or not overlays.suits(kept):
+            kept = overlays.left_over("kept objects") or overlays.add("kept objects")
+            overlays.adopt("kept objects", kept)
         free, number = mask & (kept.data == 0), int(np.max(kept.data)) + 1
         if not free.any():
             raise ValueError("there is nothing to keep: the mask has no pixel outside kept objects")
@@ -144,6 +148,7 @@ class Workspace:
     def _watch(self, marks: Labels | None) -> None:
         # Undo and redo are announced only as `set_data`, which every redrawing also emits.
         names = {"paint": self._on_marks, "data": self._on_marks, "set_data": self._on_redraw}
+        self._soon.stop()
         if (old := self.overlays.get("marks")) is not None:
             self.overlays.release("marks")
             for name, callback in names.items():
@@ -159,6 +164,9 @@ class Workspace:
             self._on_marks()
 
     def _on_marks(self) -> None:
+        self._soon.start(0)
+
+    def _read_marks(self) -> None:
         if not np.array_equal(self.overlays.get("marks").data, np.asarray(self._fitted_marks)):
             self.segment()
 
@@ -171,7 +179,7 @@ class Workspace:
         self._segments = self._object = None
         for role in (*_JOBS, "next click"):
             self.overlays.remove(role)
-        for role in ("marks", "objects"):
+        for role in ("marks", "kept objects"):
             if (layer := self.overlays.get(role)) is not None and not self.overlays.suits(layer):
                 self.on_removed(layer)
         self._say(f"The pixels of {self.image.name} have changed, so its results were removed.")
@@ -220,7 +228,9 @@ class Workspace:
 
     def _show_mode(self) -> None:
         self.overlays.show(("segments", "marks"), not self._choices.object_mode)
-        self.overlays.show(("object", "objects", "next click", *TOOLS), self._choices.object_mode)
+        self.overlays.show(
+            ("object", "kept objects", "next click", *TOOLS), self._choices.object_mode
+        )
         self._say("")
         self._report()
 

@@ -16,6 +16,10 @@ def pause(milliseconds):
     loop.exec()
 
 
+def overlap(first, second):
+    return (first & second).sum() / (first | second).sum()
+
+
 def wait_until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -43,6 +47,16 @@ class Window:
     @property
     def canvas(self):
         return self.viewer.window._qt_viewer.canvas
+
+    def add(self, data, **options):
+        layer = self.viewer.add_image(data, **options)
+        pause(50)
+        self.viewer.reset_view()
+        return layer
+
+    def segment(self):
+        self.press(self.panel.segment)
+        self.settle()
 
     def settle(self):
         pause(30)
