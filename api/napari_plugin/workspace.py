@@ -147,27 +147,25 @@ class Workspace:
 
     def _watch(self, marks: Labels | None) -> None:
         # Undo and redo are announced only as `set_data`, which every redrawing also emits.
-        names = {"paint": self._on_marks, "data": self._on_marks, "set_data": self._on_redraw}
+        names = ("paint", "data", "set_data")
         self._soon.stop()
         if (old := self.overlays.get("marks")) is not None:
             self.overlays.release("marks")
-            for name, callback in names.items():
-                old.events[name].disconnect(callback)
+            for name in names:
+                old.events[name].disconnect(self._on_marks)
         self._fitted_marks = None if marks is None else np.array(marks.data)
         if marks is not None:
             self.overlays.adopt("marks", marks)
-            for name, callback in names.items():
-                marks.events[name].connect(callback)
-
-    def _on_redraw(self) -> None:
-        if QApplication.mouseButtons() == Qt.MouseButton.NoButton:  # or a stroke is unfinished
-            self._on_marks()
+            for name in names:
+                marks.events[name].connect(self._on_marks)
 
     def _on_marks(self) -> None:
         self._soon.start(0)
 
     def _read_marks(self) -> None:
-        if not np.array_equal(self.overlays.get("marks").data, np.asarray(self._fitted_marks)):
+        if QApplication.mouseButtons() != Qt.MouseButton.NoButton:  # a stroke may be unfinished
+            self._soon.start(50)
+        elif not np.array_equal(self.overlays.get("marks").data, np.asarray(self._fitted_marks)):
             self.segment()
 
     def _on_transform(self) -> None:
