@@ -56,6 +56,7 @@ SECTIONS = {
     "Manual": [
         "docs/segmenting",
         "docs/uncertainty",
+        "docs/marker-files",
         "docs/napari",
         "docs/learning",
         "docs/discovering",
