@@ -59,6 +59,7 @@ SECTIONS = {
         "docs/steering",
         "docs/teaching",
         "docs/marker-files",
+        "docs/napari",
         "docs/learning",
         "docs/discovering",
         "docs/output-folders",
