@@ -13,8 +13,9 @@ def next_correction(mask: np.ndarray, truth: np.ndarray) -> tuple[int, int] | No
 
 
 def dabs(truth: np.ndarray, least: float = 0.02, radius: int = 4) -> np.ndarray:
-    """(H, W) markers: a dot deep inside each piece of an id over 0 that covers the share `least`."""
-    marks, (rows, columns) = np.zeros(truth.shape, np.uint16), np.indices(truth.shape, sparse=True)
+    """(H, W) markers: a dot deep in each piece of an id over 0 that covers the share `least`."""
+    marks = np.zeros(truth.shape, np.uint16)
+    rows, columns = np.arange(truth.shape[0])[:, None], np.arange(truth.shape[1])
     for own in np.unique(truth[truth > 0]):
         pieces = label(truth == own)[0]
         for number in np.flatnonzero(np.bincount(pieces.ravel())[1:] >= least * truth.size):

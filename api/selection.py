@@ -130,8 +130,8 @@ def gather(
         beyond = torch.from_numpy(1 - areas / scene.graph.areas).float()
     leaning = torch.from_numpy(said[0]).float() - torch.from_numpy(said[1]).float()
     ring = np.concatenate([within[0], within[:, -1], within[-1, ::-1], within[::-1, 0]])
-    frame = ring[(2 * np.arange(FRAME_POINTS) + 1) * len(ring) // (2 * FRAME_POINTS)]
-    superpixels, frame = (torch.from_numpy(x).long() for x in (clicked, frame[frame >= 0]))
+    around = ring[(2 * np.arange(FRAME_POINTS) + 1) * len(ring) // (2 * FRAME_POINTS)]
+    superpixels, frame = (torch.from_numpy(x).long() for x in (clicked, around[around >= 0]))
     clicks = Clicks(canvas, superpixels, leaning, frame, beyond)
     return Request(clicks, points, sides, window)
 

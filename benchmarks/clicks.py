@@ -71,7 +71,7 @@ def clicked(
     """The IoU after each click, and its seconds. The first includes preparing the image."""
     (select, preparing), mask = timed(method, rgb), np.zeros_like(truth)
     points: tuple[Points, Points] = [], []
-    ious, seconds = [], []
+    ious, seconds = list[float](), list[float]()
     while len(ious) < MOST_CLICKS and (len(ious) < 3 or max(ious) < 0.9):
         if click := next_correction(mask, truth):
             points[not truth[click]].append(click)
@@ -99,7 +99,7 @@ def other_uses(result: dpyseg.Segmentation, truth: np.ndarray) -> list[float]:
 
 
 def calibration(result: dpyseg.Segmentation, truth: np.ndarray) -> np.ndarray:
-    """(3, 10): after three clicks, the pixels in each tenth of `probability`, its sum and theirs."""
+    """(3, 10): by tenths of `probability` after three clicks: pixels, its sum, and true ones."""
     points: tuple[Points, Points] = [], []
     mask = np.zeros_like(truth)
     for _ in range(3):
