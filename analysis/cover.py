@@ -24,11 +24,18 @@ class Cover(NamedTuple):
     high: np.ndarray
 
     @classmethod
-    def of(cls, grid: np.ndarray, areas: np.ndarray, log_odds: np.ndarray) -> Cover:
+    def of(
+        cls,
+        grid: np.ndarray,
+        areas: np.ndarray,
+        log_odds: np.ndarray,
+        specks: np.ndarray | float = 0.0,
+    ) -> Cover:
         """From (h, w) classes, and the (M,) areas and (M, C) log odds of the regions behind them.
 
         A draw errs in three ways. A class may look unlike itself in this image, a region may be
-        of another class, and a border may lie a little to one side.
+        of another class, and a border may lie a little to one side. `specks` is each class's
+        (C,) share of the pixels that lie in other classes' regions, but look like it alone.
         """
         rng, count = np.random.default_rng(0), log_odds.shape[1]
         share = np.bincount(grid[grid >= 0], minlength=count) / np.count_nonzero(grid >= 0)
@@ -42,7 +49,9 @@ class Cover(NamedTuple):
         )
         drawn += rng.normal(0, SHIFT, drawn.shape) * rims / areas.sum()
         low, high = np.quantile(drawn.clip(0, 1), [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
-        return cls(share, np.minimum(low, share), np.maximum(high, np.minimum(share + UNSEEN, 1)))
+        return cls(
+            share, np.minimum(low, share), (np.maximum(high, share + UNSEEN) + specks).clip(max=1)
+        )
 
     def by_id(self, ids: Iterable[int]) -> dict[int, list[float]]:
         """Each class's three numbers, rounded."""

@@ -25,6 +25,7 @@ class Classified:
     areas: np.ndarray  #: (M,) of the regions
     log_odds: np.ndarray  #: (M, C) of each region's class, tempered so that errors are as likely
     smooth: bool = True
+    specks: np.ndarray | float = 0.0  #: as in `Cover.of`
 
     @lazy_property
     def grid(self) -> np.ndarray:
@@ -35,7 +36,7 @@ class Classified:
     def cover(self) -> dict[int, list[float]]:
         """By id, the share and its interval."""
         numbers = np.where(self.grid < 0, -1, np.searchsorted(self.ids, self.grid))
-        return Cover.of(numbers, self.areas, self.log_odds).by_id(self.ids)
+        return Cover.of(numbers, self.areas, self.log_odds, self.specks).by_id(self.ids)
 
     def entry(self) -> dict[str, Any]:
         """For the summary: the classes in the image, their shares, and each class's interval."""

@@ -171,7 +171,9 @@ class Collection(Labeller):
 
         Categories that get the same name are merged. Earlier names stay unless they are replaced.
         """
-        given = category_names(names, len(self.ids))
+        given = category_names(
+            names, int(categories_in_use(self.model, self.shared).max(initial=0)) + 1
+        )
         own = {k: given[id_] for k, id_ in enumerate(self.ids.tolist()) if id_ in given}
         return replace(self, names=tuple(sorted((dict(self.names) | own | given).items())))
 

@@ -1,12 +1,14 @@
 """One object, chosen by clicks or a box."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy.ndimage import label
 from scipy.special import expit
+from torch.nn import functional as F
 
 from dpyseg.inference.selection import best_question, posterior_log_odds
 from dpyseg.models.isolation import single_threaded
@@ -17,6 +19,7 @@ from dpyseg.preprocessing.exclusion import lazy_property
 
 MOST_CLICKS = 10**6  # painted strokes may be given as their pixels
 REACH = 5  # pixels at the working size, within which a click can move a border
+STRAY = 0.5  # the log odds against a piece that the layer takes in, but no click
 CLEAR = 1.0  # the least log odds at a click
 
 
@@ -42,7 +45,22 @@ class Selection:
     def of(cls, layer: ObjectLayer, request: Request, rgb: np.ndarray | None) -> Self:
         """Fit the layer. Enlarged borders follow the edges in the input's pixels, `rgb`."""
         with single_threaded():
-            return cls(layer, request, posterior_log_odds(layer, request.clicks), rgb)
+            clicks = request.clicks
+            log_odds = posterior_log_odds(layer, clicks)
+            if clicks.beyond is not None and log_odds.max() <= 0:
+                # A box says that it holds something, so its likeliest part counts as clicked.
+                free = (clicks.beyond <= clicks.beyond.min() + 0.25).index_fill(
+                    0, clicks.superpixels, False
+                )
+                if free.any():
+                    best = log_odds.masked_fill(~free, -torch.inf).argmax()[None]
+                    superpixels, sides = (
+                        torch.cat([clicks.superpixels, best]),
+                        F.pad(clicks.sides, (0, 1), value=1.0),
+                    )
+                    clicks = replace(clicks, superpixels=superpixels, sides=sides)
+                    log_odds = posterior_log_odds(layer, clicks)
+            return cls(layer, request._replace(clicks=clicks), log_odds, rgb)
 
     @lazy_property
     def mask(self) -> np.ndarray:
@@ -69,12 +87,14 @@ class Selection:
     def next_click(self) -> tuple[int, int]:
         """The row and column at which an answer, inside or outside, is expected to help most."""
         scene, layer = self._scene, self._layer
-        probs = torch.sigmoid((self._log_odds + layer.rim) / layer.temperature)
+        probs = torch.from_numpy(scene.graph.means(expit(self._working)[..., None])[:, 0]).float()
         with single_threaded():
             chosen = best_question(layer, self._request.clicks, probs)
-        pixels = np.argwhere(scene.place(scene.graph.index, -1) == chosen)
-        if not len(pixels):  # at the rim of a mask, enlarging can leave a superpixel no pixel
-            pixels = np.argwhere(scene.place(scene.graph.index, -1) >= 0)
+        window = self._request.box or np.s_[0:, 0:]
+        index = scene.place(scene.graph.index, -1)[window]
+        # A mask or a small box can leave that superpixel no pixel.
+        pixels = np.argwhere(index == chosen if (index == chosen).any() else index >= 0)
+        pixels += [side.start for side in window]
         row, column = pixels[np.square(pixels - pixels.mean(0)).sum(1).argmin()].tolist()
         return row, column
 
@@ -107,6 +127,12 @@ class Selection:
                 np.maximum(window, lacking[click] * bump, out=window)
             grid += (pulls[1] - pulls[0])[REACH:-REACH, REACH:-REACH]
             grid[*points.T] = sides * np.maximum(sides * grid[*points.T], CLEAR)
+        if not request.box:  # a piece with no click is another thing that looks alike
+            pieces, count = label(grid > 0, np.ones((3, 3)))
+            strays = np.arange(count + 1) > 0
+            strays[pieces[*points[sides > 0].T]] = False
+            if strays.any():  # it stays doubtful, so that it may be suggested
+                grid[strays[pieces]] = -STRAY
         return grid
 
     def __repr__(self) -> str:
@@ -172,7 +198,7 @@ def _points(name: str, given: ArrayLike, size: tuple[int, ...]) -> np.ndarray:
         raise ValueError(f"{name} has {len(points):,} clicks, and the limit is {MOST_CLICKS:,}")
     pixels = np.floor(points + 0.5)
     for row, column in points[~((pixels >= 0) & (pixels < size)).all(1)]:
-        swapped = 0 <= column < size[0] and 0 <= row < size[1]
+        swapped = 0 <= column < size[0] <= row < size[1]
         raise ValueError(
             f"the {name} click ({row:g}, {column:g}) is not in the image, which has {size[0]} rows "
             f"and {size[1]} columns" + ": give the row first" * bool(swapped)
@@ -187,7 +213,7 @@ def _window(box: Any, size: tuple[int, ...]) -> tuple[slice, slice]:
     except TypeError, ValueError:
         corners = np.zeros((2, 2))
     if not (corners[0] < corners[1]).all():
-        raise ValueError(f"box must be (top, left, bottom, right), in that order, not {box!r}")
+        raise ValueError(f"box must be (top, left, bottom, right), with some area, not {box!r}")
     starts, stops = np.floor(corners + 0.5).clip(0, size).astype(int).tolist()
     if not np.less(starts, stops).all():
         raise ValueError(

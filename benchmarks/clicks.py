@@ -28,9 +28,12 @@ Points = list[tuple[int, int]]
 Selector = Callable[[Points, Points], np.ndarray]
 
 
-def ours(rgb: np.ndarray, pretrained: bool) -> Selector:
-    result = dpyseg.segment(rgb, pretrained=pretrained)
-    return lambda inside, outside: result.select(inside, outside).mask
+class Ours:
+    def __init__(self, rgb: np.ndarray, pretrained: bool) -> None:
+        self.result, self.seconds = timed(dpyseg.segment, rgb, pretrained=pretrained)
+
+    def __call__(self, inside: Points, outside: Points) -> np.ndarray:
+        return self.result.select(inside, outside).mask
 
 
 def seeds(shape: tuple[int, ...], inside: Points, outside: Points) -> np.ndarray:
@@ -66,10 +69,10 @@ def iou(mask: np.ndarray, truth: np.ndarray) -> float:
 
 
 def clicked(
-    method: Callable[[np.ndarray], Selector], rgb: np.ndarray, truth: np.ndarray
+    select: Selector, preparing: float, truth: np.ndarray
 ) -> tuple[list[float], list[float]]:
     """The IoU after each click, and its seconds. The first includes preparing the image."""
-    (select, preparing), mask = timed(method, rgb), np.zeros_like(truth)
+    mask = np.zeros_like(truth)
     points: tuple[Points, Points] = [], []
     ious, seconds = list[float](), list[float]()
     while len(ious) < MOST_CLICKS and (len(ious) < 3 or max(ious) < 0.9):
@@ -126,21 +129,21 @@ def main() -> None:
     ]
     settings = {"dpyseg": False} | ({"dpyseg, pretrained": True} if options.pretrained else {})
     methods: dict[str, Callable] = {
-        name: partial(ours, pretrained=x) for name, x in settings.items()
+        name: partial(Ours, pretrained=x) for name, x in settings.items()
     }
     methods["`random_walker`"] = partial(walker, beta=3000)
     methods["`grabCut`"] = lambda rgb: partial(grab_cut, rgb)
     rows, others = [], []
     for name, method in methods.items():
-        clicked(method, *cases[0])  # to load and compile what it needs
+        clicked(method(cases[0][0]), 0, cases[0][1])  # to load and compile what it needs
         runs, plain, uses, tables = [], [], [], []
         for rgb, truth in tqdm(cases[:: 1 if name in settings else options.peers_every], name):
-            runs.append(clicked(method, rgb, truth))
-            if name in settings:
-                result, seconds = timed(dpyseg.segment, rgb, pretrained=settings[name])
-                plain.append(seconds)
-                uses.append(other_uses(result, truth))
-                tables.append(calibration(result, truth))
+            select, preparing = timed(method, rgb)
+            runs.append(clicked(select, preparing, truth))
+            if isinstance(select, Ours):
+                plain.append(select.seconds)
+                uses.append(other_uses(select.result, truth))
+                tables.append(calibration(select.result, truth))
         needed = [
             fmean(
                 next((n for n, x in enumerate(own, 1) if x >= level), MOST_CLICKS)

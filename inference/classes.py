@@ -23,6 +23,7 @@ from dpyseg.models.isolation import isolated
 STEPS, TOLERANCE = 100, 1e-3
 MOST_DIRECTIONS = 384
 LEAST_MARKED = 0.02  # the share of its image below which a person would not mark a region
+TELLING = 0.75  # the chance of one class, given a word, above which that word is the class's own
 SITES = {"frequencies", "means", "marked_classes", "marked_looks", "unmarked_looks"}
 
 
@@ -150,6 +151,24 @@ def fit_classes(model: TaughtClasses, regions: RegionLooks) -> tuple[ClassFactor
         run.advance(STEPS)
         with run.scope():
             return ClassFactors(*(x.detach() for x in guide.params(regions))), run.history
+
+
+def telling_words(
+    model: TaughtClasses, space: LookSpace, factors: ClassFactors, images: Sequence[ImageRegions]
+) -> Tensor:
+    """(V,): for each word of the first histogram, the one class that has it, or -1.
+
+    Such words in a region of another class are things too small for regions of their own.
+    """
+    if not images[0].counts:
+        return torch.zeros(0, dtype=torch.long)
+    roots = torch.zeros(len(factors.means), next(iter(images[0].counts.values())).shape[1])
+    for image in images:
+        best = factors.log_joint(space.looks(model, image), model.spread).argmax(1)
+        own = image.shares[:, None].sqrt() * next(iter(image.counts.values()))
+        roots.index_add_(0, torch.where(image.classes < 0, best, image.classes), own)
+    chances, owners = F.normalize(F.normalize(roots).square(), 1, 0).max(0)
+    return torch.where(chances > TELLING, owners, -1)
 
 
 def worth_marking(

@@ -349,6 +349,7 @@ def test_a_folder_of_categories_from_version_0_1_is_taken_over(released, edited)
     else:
         discover("photos/chelsea.png")
         assert sorted(contents()) == [
+            "cover.csv",
             "labels/chelsea.png",
             "model.npz",
             "report.html",

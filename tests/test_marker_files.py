@@ -284,3 +284,12 @@ def test_categories_count_from_0(save):
     assert category_names(save("sky\nroad\nsky", "n.txt"), 4) == {0: "sky", 1: "road", 2: "sky"}
     with pytest.raises(ValueError, match="no category 4 .*from 0 to 3"):
         category_names({4: "sky"}, 4)
+
+
+def test_a_mistyped_colour_in_the_names_is_refused(tmp_path):
+    (tmp_path / "names.txt").write_text("#00c000 grass\n#ff0000 soil\n")
+    painted = np.uint8([[0, 0, 0, 0], [0, 255, 0, 255], [255, 0, 0, 255]])[
+        np.arange(64).reshape(8, 8) // 24
+    ]
+    with pytest.raises(ValueError, match="nothing is painted in #00c000, and #00ff00 has no name"):
+        Legend.of([painted], tmp_path / "names.txt")

@@ -120,6 +120,24 @@ def test_further_clicks_add_and_remove_things(result):
     assert iou(less.mask, TRUTH == 3) > 0.9
 
 
+def test_a_click_selects_one_of_several_like_things():
+    image = np.full((90, 200, 3), 60, np.uint8)
+    image[30:60, 50:80] = image[30:60, 95:125] = 220, 200, 40
+    result, square = dpyseg.segment(image, **QUICK), image[..., 0] > 60
+    assert iou(result.select([(45, 65)]).mask, square & (np.arange(200) < 90)) > 0.85
+    assert iou(result.select([(45, 65), (45, 110)]).mask, square) > 0.85
+
+
+@pytest.mark.parametrize("box", [(5, 150, 30, 200), (10, 10, 11, 11)])
+def test_a_box_over_a_plain_ground_still_holds_something(result, box):
+    chosen = result.select(box=box)
+    assert (
+        chosen.mask.any()
+        and chosen.mask.sum() == chosen.mask[box[0] : box[2], box[1] : box[3]].sum()
+    )
+    assert result.select([chosen.next_click], box=box).mask[chosen.next_click]
+
+
 def test_nothing_outside_the_box_is_selected(result):
     chosen = result.select([(80, 150)], box=(60, 130, 100, 900))
     assert chosen.mask[60:100, 130:180].mean() > 0.9

@@ -182,6 +182,20 @@ def test_new_marks_refit_only_their_image_and_workers_change_nothing(taught, tmp
     assert len(fitted) == 1 and again.cover.equals(fresh.cover) and "0" not in again.worth_marking
 
 
+def test_small_scattered_things_are_counted_or_else_allowed_for():
+    rng, images, plants = np.random.default_rng(0), {}, {}
+    row, column = np.indices((120, 160))
+    for name, radius, step in (("large", 20, 60), ("small", 4, 30), ("specks", 1.5, 9)):
+        plants[name] = np.hypot(row % step - step // 2, column % step - step // 2) < radius
+        colours = np.where(plants[name][..., None], [60, 170, 50], [130, 100, 70])
+        images[name] = (colours + rng.normal(0, 5, colours.shape)).astype(np.uint8)
+    marks = {"large": dabs(1 + plants["large"])}
+    rows = dpyseg.teach(images, marks).cover.query("id == 2").set_index("image")
+    assert rows["share"]["small"] == pytest.approx(plants["small"].mean(), abs=0.02)
+    for name, own in plants.items():
+        assert rows["low"][name] <= own.mean() <= rows["high"][name] < own.mean() + 0.15
+
+
 def test_a_marked_region_has_its_class_whatever_it_looks_like():
     wrong = MARKS | {"4": np.where(dabs(TRUTHS["4"]) == 40, 7, 0), "5": 0 * TRUTHS["5"]}
     assert wrong["4"].any()
@@ -250,6 +264,9 @@ def test_discovered_categories_are_named_and_merged(album, tmp_path):
     assert (merged.labels("1") == np.where(before == second, first, before)).mean() > 0.98
     renamed = dpyseg.load(out / "model.npz").named({first: "ground"})
     assert renamed.classes == {first: "ground"} and renamed.ids[second] == first
+
+    with pytest.raises(ValueError, match="no category 7"):
+        found.collection.named({7: "unused"})
 
     (tmp_path / "names.txt").write_text(f"{others[0]} land\n")
     options = ["--names", tmp_path / "names.txt", "--out", tmp_path / "new"]

@@ -50,8 +50,11 @@ class Discovery[L: Labeller = Collection]:
         sums: dict[int, float] = defaultdict(float)
         for image in self.labelled:
             for id_, (share, *_) in image.cover.items():
-                sums[id_] += share / len(self.labelled)
-        return {k: sums[k] for k in sorted(sums, key=lambda k: (-sums[k], k)) if sums[k] > 0}
+                sums[id_] += share
+        whole = sum(sums.values())  # the number of images, but for rounding
+        return {
+            k: sums[k] / whole for k in sorted(sums, key=lambda k: (-sums[k], k)) if sums[k] > 0
+        }
 
     @cached_property
     def cover(self) -> pd.DataFrame:

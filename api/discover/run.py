@@ -19,6 +19,7 @@ from dpyseg.api.segmentation_fit import Collection
 from dpyseg.inference.minibatch.global_step import Schedule
 from dpyseg.inference.record import FitWarning
 from dpyseg.models import HPY, Appearance, MultiImageDPY
+from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.kernels.contours import ContourKernel
 from dpyseg.preprocessing import Colour, Embedding, Feature, Pattern, Superpixels, Watershed
@@ -123,7 +124,7 @@ def discover(
     elif features is None:
         features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
     features = (*features, *pretrained_features(pretrained))
-    given = {} if names is None else category_names(names, declared.category_truncation)
+    given = {} if names is None else category_names(names, MAX_TRUNCATION)
     named = tuple(sorted(given.items()))
     with session(items, path, client, jobs, progress, seed) as run:
         stages, items = run.stages, run.items
@@ -134,7 +135,8 @@ def discover(
         scenes = stages.scenes(items, superpixels, features)
         list(stages.each("Preprocessing", partial(tasks.prepare, scenes), stages.usable(items)))
         state = stages.train(items, scenes, declared, schedule)
-        collection = Collection(declared, scenes.vocabulary, state.shared, seed, named)
+        collection = Collection(declared, scenes.vocabulary, state.shared, seed)
+        collection = collection.named(names) if names is not None else collection
         task = partial(tasks.label, scenes, collection, state.prior)
         labelled = stages.label(items, task, collection, run.folder, request)
         result = Discovery(

@@ -48,7 +48,7 @@ class Companions:
             return dict.fromkeys(images, Companion(self.source, digest_of(self.source)))
         pairs = paired_by_name(images, files, f"--{self.kind} file")
         if self.optional and (unused := set(files.values()).difference(pairs.values())):
-            others = f", nor {len(unused) - 1} other files there" * (len(unused) > 1)
+            others = f", nor of {len(unused) - 1} more there" * (len(unused) > 1)
             raise ValueError(f"no image has the name of {min(unused)}{others}")
         if not self.optional and (lacking := [path for path in images if path not in pairs]):
             others = f", nor one for {len(lacking) - 1} other images" * (len(lacking) > 1)

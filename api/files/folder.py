@@ -113,8 +113,8 @@ class ResultFolder:
         roles = [role for entry in self.images.values() for role in files_of(entry)]
         for role in filter(self._is_users, roles + [REPORT] * ("shares" in self.summary)):
             raise ValueError(
-                f"{self.out / role} has been changed, and its categories would not be those of "
-                "the new model: move it, or choose another --out"
+                f"{self.out / role} has been changed, and a new model replaces all the results "
+                "here: move it, or choose another --out"
             )
 
     def take_model(self, digest: str, names: Iterable[str]) -> None:

@@ -41,6 +41,8 @@ class Legend:
 
     Examples
     --------
+    >>> import numpy as np
+    >>> from dpyseg.api.files.markers import Legend
     >>> marks = np.array([[0, 2, 0, 3]])
     >>> legend = Legend.of([marks], ["road", "sky", "sky"])
     >>> legend.ids, legend.names(), legend.read(marks).tolist()
@@ -68,6 +70,11 @@ class Legend:
         _check_colours(painted, numbered, true, named)
 
         unnamed = sorted(set(true.values()) - set(named), reverse=True)
+        if unnamed and (unused := {c for c, id in named.items() if id} - set(true.values())):
+            raise ValueError(
+                f"{source_of(names or '')}: nothing is painted in {_listed(unused)}, and "
+                f"{_listed(unnamed)} has no name: correct the names, or add one"
+            )
         first = max(named.values(), default=0) + 1
         if named:  # the names may also have ids with no colour
             first = max(first, *(entry.id + 1 for entry in entries if entry.id is not None), 1)

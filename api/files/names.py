@@ -37,6 +37,7 @@ def category_names(names: Names, count: int) -> dict[int, str]:
 
     Examples
     --------
+    >>> from dpyseg.api.files.names import category_names
     >>> category_names(["sky", "grass", "sky"], 4)
     {0: 'sky', 1: 'grass', 2: 'sky'}
     """

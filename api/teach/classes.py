@@ -42,6 +42,8 @@ class Classes(Labeller):
     names: tuple[str, ...]  #: of each of those
     space: LookSpace = field(repr=False)
     factors: ClassFactors = field(repr=False)
+    #: (V,): the class that alone has each word of the first histogram, or -1.
+    telling: torch.Tensor = field(repr=False)
     seed: int = 0
 
     @property
@@ -67,15 +69,26 @@ class Classes(Labeller):
         typicality = torch.zeros(len(self.ids)).scatter_reduce(0, best, scores, "amax")
         owners = found.of_superpixels
         areas = np.bincount(owners, found.scene.graph.areas)
+        specks = torch.zeros(len(self.ids))
+        if len(self.telling):
+            words = regions.shares[:, None] * next(iter(regions.counts.values())).square()
+            astray = (words * (self.telling != best[:, None])).sum(0) * (self.telling >= 0)
+            specks.index_add_(0, self.telling.clamp(min=0), astray)
+        classes = best.numpy()[owners]
         classified = Classified(
-            found.scene, self.ids, best.numpy()[owners], areas, log_odds.numpy()
+            found.scene, self.ids, classes, areas, log_odds.numpy(), specks=specks.numpy()
         )
         return classified, typicality.numpy()
 
     def save(self, path: str | os.PathLike) -> None:
         header, arrays = vocabulary_parts(self.vocabulary)
         header |= {"kind": "classes", "model": to_json(self.model), "seed": int(self.seed)}
-        arrays |= {"ids": self.ids, **vars(self.space), **vars(self.factors)}
+        arrays |= {
+            "ids": self.ids,
+            "telling": self.telling,
+            **vars(self.space),
+            **vars(self.factors),
+        }
         write_archive(path, header | {"names": self.names}, arrays)
 
     @classmethod
@@ -93,7 +106,11 @@ class Classes(Labeller):
         axes = take(arrays, "axes", FLOATS, [len(centre), None])
         concentration = take(arrays, "concentration", FLOATS, [len(ids)], POSITIVE)
         means = take(arrays, "means", FLOATS, [len(ids), axes.shape[1]])
+        words = next(iter(vocabulary.columns("counts").values()), 0)
+        telling = torch.from_numpy(take(arrays, "telling", ["int64"], [words], -1, len(ids) - 1))
         require_taken(arrays)
         parts = [torch.from_numpy(x).float() for x in (centre, axes, concentration, means)]
         space, factors = LookSpace(*parts[:2]), ClassFactors(*parts[2:])
-        return cls(model, vocabulary, ids, tuple(header["names"]), space, factors, header["seed"])
+        return cls(
+            model, vocabulary, ids, tuple(header["names"]), space, factors, telling, header["seed"]
+        )

@@ -48,6 +48,8 @@ def marked_images(
             raise ImageError(
                 f"{_called(own, f'the markers of image {name}')}: {ids.shape[1]}×{ids.shape[0]} is "
                 f"not the size of {_called(named[name], 'that image')}, {size[1]}×{size[0]}"
+                + " once it is turned upright"
+                * (ids.shape == size[::-1])
             )
         if Marks.on(pixels, ids).pixels.any():
             items[name] = items[name]._replace(markers=own, markers_digest=digest_of_ids(ids))
@@ -82,6 +84,6 @@ def _by_file(files: Mapping[str, Path], images: Mapping[str, Any]) -> dict[str, 
         {Path(name): spelled(name, source) for name, source in images.items()}, files, "marker file"
     )
     if unused := set(files.values()).difference(pairs.values()):
-        others = f", nor of {len(unused) - 1} other files there" * (len(unused) > 1)
+        others = f", nor of {len(unused) - 1} more there" * (len(unused) > 1)
         raise ValueError(f"no image has the name of {min(unused)}{others}")
     return {name: pairs[Path(name)] for name in images if Path(name) in pairs}

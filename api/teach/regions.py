@@ -15,7 +15,6 @@ from dpyseg.api.files.fingerprints import fingerprint
 from dpyseg.api.files.hashes import unchanged
 from dpyseg.api.files.markers import Legend
 from dpyseg.api.marking import Marking
-from dpyseg.api.segmentation import segments_of
 from dpyseg.api.segmentation_fit import SegmentationFit
 from dpyseg.inference.classes import ImageRegions
 from dpyseg.inference.options import Options
@@ -57,10 +56,8 @@ class Regions:
             image = structure_of(model, data).images[0]
             start = best_start(image, graph, np.random.default_rng(seed))
         fit = SegmentationFit.solve(model, data, Options(steps=STEPS, init=start, seed=seed))
-        if marking:  # a class in two places is two examples of it
-            regions = connected_segments(graph, marking.segments(graph, fit.assignments[0]), 0)
-        else:
-            regions = segments_of(scene, fit.assignments[0])
+        # The evidence has kept each piece, however small. A class in two places is two examples.
+        regions = connected_segments(graph, fit.assignments[0], 0)
         ids = np.zeros(regions.max() + 1, int)
         if marks:
             np.maximum.at(ids, regions, marks.of_superpixels(graph))

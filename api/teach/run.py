@@ -25,6 +25,7 @@ from dpyseg.inference.classes import (
     LookSpace,
     fit_classes,
     region_looks,
+    telling_words,
     worth_marking,
 )
 from dpyseg.inference.minibatch.global_step import SAMPLE_IMAGES
@@ -132,9 +133,10 @@ def teach(
         with single_threaded():
             space = LookSpace.of(model, looks)
             factors, history = fit_classes(model, region_looks(model, space, looks, len(ids)))
+            telling = telling_words(model, space, factors, looks)
             suggested = [found[n][0].name for n in worth_marking(model, space, looks, SUGGESTIONS)]
         called = tuple(legend.names().get(id_, f"class {id_}") for id_ in legend.ids)
-        classes = Classes(model, scenes.vocabulary, ids, called, space, factors, seed)
+        classes = Classes(model, scenes.vocabulary, ids, called, space, factors, telling, seed)
         labelled = stages.label(
             items, partial(_label, cache, classes), classes, run.folder, request
         )
