@@ -29,13 +29,13 @@ class Cover(NamedTuple):
         grid: np.ndarray,
         areas: np.ndarray,
         log_odds: np.ndarray,
-        specks: np.ndarray | float = 0.0,
+        specks: np.ndarray | None = None,
     ) -> Cover:
         """From (h, w) classes, and the (M,) areas and (M, C) log odds of the regions behind them.
 
         A draw errs in three ways. A class may look unlike itself in this image, a region may be
-        of another class, and a border may lie a little to one side. `specks` is each class's
-        (C,) share of the pixels that lie in other classes' regions, but look like it alone.
+        of another class, and a border may lie a little to one side. `specks` is (C, C): the
+        share of the pixels that lie in regions of one class, but look like another alone.
         """
         rng, count = np.random.default_rng(0), log_odds.shape[1]
         share = np.bincount(grid[grid >= 0], minlength=count) / np.count_nonzero(grid >= 0)
@@ -49,9 +49,12 @@ class Cover(NamedTuple):
         )
         drawn += rng.normal(0, SHIFT, drawn.shape) * rims / areas.sum()
         low, high = np.quantile(drawn.clip(0, 1), [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
-        return cls(
-            share, np.minimum(low, share), (np.maximum(high, share + UNSEEN) + specks).clip(max=1)
+        lost, gained = (0, 0) if specks is None else (specks.sum(1), specks.sum(0))
+        low, high = (
+            np.minimum(low, share - UNSEEN) - lost,
+            np.maximum(high, share + UNSEEN) + gained,
         )
+        return cls(share, low.clip(min=0), high.clip(max=1))
 
     def by_id(self, ids: Iterable[int]) -> dict[int, list[float]]:
         """Each class's three numbers, rounded."""

@@ -25,7 +25,7 @@ class Classified:
     areas: np.ndarray  #: (M,) of the regions
     log_odds: np.ndarray  #: (M, C) of each region's class, tempered so that errors are as likely
     smooth: bool = True
-    specks: np.ndarray | float = 0.0  #: as in `Cover.of`
+    specks: np.ndarray | None = None  #: as in `Cover.of`
 
     @lazy_property
     def grid(self) -> np.ndarray:

@@ -69,6 +69,10 @@ class Selection:
         mask = self._scene.enlarged((self._working > 0).view(np.int8), self._rgb) == 1
         if request.box:
             mask &= self._in_box(mask.shape, request.box)
+            if not mask.any():  # the box is smaller than the superpixels
+                mask[request.box] = (
+                    True if self._scene.mask is None else self._scene.mask[request.box]
+                )
         mask[*request.points.T] = request.sides > 0
         return mask
 

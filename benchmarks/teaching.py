@@ -63,12 +63,10 @@ def forest(images: Mapping[str, Path], marks: Labels) -> Callable[[str], np.ndar
     )
 
 
-def named_categories(found: dpyseg.Discovery, tables: np.ndarray) -> pd.DataFrame:
-    """The cover of the categories that are the largest of their class, under that class's id."""
-    table = tables.sum(0)
-    ids = {k: own for k, own in enumerate(table.argmax(0).tolist()) if table[own].argmax() == k}
-    ids = {k: own for k, own in ids.items() if table[own, k]}
-    return found.cover[found.cover["id"].isin(ids)].assign(id=lambda rows: rows["id"].map(ids))
+def as_categories(truths: Labels, tables: np.ndarray) -> Labels:
+    """The truth with each class as 1 more than the category that most of it falls into."""
+    ids = np.append(0, 1 + tables.sum(0).argmax(1)[1:])
+    return {name: ids[own] for name, own in truths.items()}
 
 
 def main() -> None:
@@ -80,7 +78,9 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2)
     options, rows = parser.parse_args(), []
     images = {path.stem: path for path in sorted((options.siftflow / "images").glob("*.jpg"))}
-    truths = {n: np.array(Image.open(options.siftflow / "labels" / f"{n}.png")) for n in images}
+    truths: Labels = {
+        n: np.array(Image.open(options.siftflow / "labels" / f"{n}.png")) for n in images
+    }
     truths = {name: own for name, own in truths.items() if own.any()}
     common: dict[str, Any] = {"pretrained": options.pretrained, "jobs": options.jobs}
     with tempfile.TemporaryDirectory() as out:
@@ -98,8 +98,9 @@ def main() -> None:
                 )
                 rows.append(["Random forest", *scores(tables, ids), "", "", f"{seconds:.0f}"])
         found, seconds = timed(dpyseg.discover, images, out=Path(out, "found"), **common)
-        cover = named_categories(found, confusions(found.labels, truths))
-        rows.append(["`discover`", "", "", "", *intervals(cover, truths), f"{seconds:.0f}"])
+        truths = as_categories(truths, confusions(found.labels, truths))
+        held = intervals(found.cover.assign(id=found.cover["id"] + 1), truths)
+        rows.append(["`discover`", "", "", "", *held, f"{seconds:.0f}"])
     header = ["Method", "Accuracy ↑", "Mean IoU ↑", "Cover error ↓", "Intervals that hold"]
     print_table([*header, "Mean width", "Seconds"], rows)
 

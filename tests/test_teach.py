@@ -184,16 +184,18 @@ def test_new_marks_refit_only_their_image_and_workers_change_nothing(taught, tmp
 
 def test_small_scattered_things_are_counted_or_else_allowed_for():
     rng, images, plants = np.random.default_rng(0), {}, {}
-    row, column = np.indices((120, 160))
-    for name, radius, step in (("large", 20, 60), ("small", 4, 30), ("specks", 1.5, 9)):
+    row, column = np.indices((240, 320))
+    for name, radius, step in (("large", 30, 120), ("small", 8, 60), ("specks", 1.5, 12)):
         plants[name] = np.hypot(row % step - step // 2, column % step - step // 2) < radius
         colours = np.where(plants[name][..., None], [60, 170, 50], [130, 100, 70])
         images[name] = (colours + rng.normal(0, 5, colours.shape)).astype(np.uint8)
     marks = {"large": dabs(1 + plants["large"])}
-    rows = dpyseg.teach(images, marks).cover.query("id == 2").set_index("image")
+    table = dpyseg.teach(images, marks).cover.set_index("image")
+    soil, rows = table.query("id == 1"), table.query("id == 2")
     assert rows["share"]["small"] == pytest.approx(plants["small"].mean(), abs=0.02)
     for name, own in plants.items():
         assert rows["low"][name] <= own.mean() <= rows["high"][name] < own.mean() + 0.15
+        assert soil["low"][name] <= 1 - own.mean() <= soil["high"][name]
 
 
 def test_a_marked_region_has_its_class_whatever_it_looks_like():
@@ -281,7 +283,7 @@ def test_intervals_are_narrow_for_sure_regions_and_span_a_doubtful_one():
     )
     sure = Cover.of(grid, areas, 50 * np.eye(3, 4))
     np.testing.assert_allclose(sure.share, [0.5, 0.3, 0.2, 0])
-    np.testing.assert_allclose(sure.low, sure.share, atol=0.01)
+    np.testing.assert_allclose(sure.low, (sure.share - UNSEEN).clip(min=0))
     np.testing.assert_allclose(sure.high, sure.share + UNSEEN)
     torn = Cover.of(grid, areas, 50.0 * np.array([[1, 0, 0, 0], [0, 1, 0, 1], [0, 0, 1, 0]]))
     np.testing.assert_allclose(

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from dpyseg.api.files.archive import write_archive
 from dpyseg.api.files.damage import (
@@ -69,11 +70,11 @@ class Classes(Labeller):
         typicality = torch.zeros(len(self.ids)).scatter_reduce(0, best, scores, "amax")
         owners = found.of_superpixels
         areas = np.bincount(owners, found.scene.graph.areas)
-        specks = torch.zeros(len(self.ids))
+        specks = torch.zeros(len(self.ids), len(self.ids))
         if len(self.telling):
             words = regions.shares[:, None] * next(iter(regions.counts.values())).square()
-            astray = (words * (self.telling != best[:, None])).sum(0) * (self.telling >= 0)
-            specks.index_add_(0, self.telling.clamp(min=0), astray)
+            owners_of_words = F.one_hot(self.telling + 1, len(self.ids) + 1)[:, 1:].float()
+            specks.index_add_(0, best, words @ owners_of_words).fill_diagonal_(0)
         classes = best.numpy()[owners]
         classified = Classified(
             found.scene, self.ids, classes, areas, log_odds.numpy(), specks=specks.numpy()

@@ -9,7 +9,7 @@ from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.tracing.structure import ImageStructure
 
 LEAST = 1e-3  # so that a category which occurs ranks above one which does not
-REGION_DRAWS = 12.0  # what a region of any size is worth, when its category is doubted
+REGION_DRAWS = 3.2  # what a region of any size is worth in one table, when its category is doubted
 
 
 def likeness(
@@ -38,8 +38,9 @@ def tempered_log_odds(
     But they err together, and here each region is worth the same few draws.
     """
     statistics = pooled(F.one_hot(torch.tensor(regions).long()), image).cpu().double()
-    draws = shared.blocks.draw_count(statistics).clamp(min=REGION_DRAWS)
-    return shared.scores(statistics * (REGION_DRAWS / draws)[:, None])
+    worth = REGION_DRAWS * len(shared.blocks.sizes) ** 0.5  # the tables partly say the same
+    draws = shared.blocks.draw_count(statistics).clamp(min=worth)
+    return shared.scores(statistics * (worth / draws)[:, None])
 
 
 def categories_in_use(model: HierarchicalModel, shared: SharedFactors) -> np.ndarray:
