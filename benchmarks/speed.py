@@ -62,6 +62,19 @@ def tasks(images: list[np.ndarray], scale: int, file: Path) -> Iterator[tuple[st
     size = [round(side * scale**0.5) for side in rgb.shape[1::-1]]
     large = np.asarray(Image.fromarray(rgb).resize((size[0], size[1])))
     yield "`segment`", "481×321 pixels", lambda: dpyseg.segment(large).labels
+    marks, middle = np.zeros(large.shape[:2], int), (size[1] // 2, size[0] // 2)
+    marks[middle], marks[5, 5] = 1, 2
+    yield (
+        "`segment(markers=)`",
+        "481×321 pixels",
+        lambda: dpyseg.segment(large, markers=marks).labels,
+    )
+    whole = dpyseg.segment(large)
+    yield "`select`, first", "481×321 pixels", lambda: replace(whole).select([middle]).mask
+    whole.select([middle])
+    yield "`select`, later", "481×321 pixels", lambda: whole.select([middle], [(5, 5)]).mask
+    yield "`levels([0.2, 3])`", "481×321 pixels", partial(whole.levels, [0.2, 3])
+    yield "`table`", "481×321 pixels", lambda: replace(whole).table()
     many = "1,000 superpixels"
     yield "`segment`", many, lambda: dpyseg.segment(rgb, superpixels=Watershed(count)).labels
     for method in (Watershed(count), NormalizedCuts(count)):
@@ -100,6 +113,12 @@ def commands(paths: list[Path], folder: Path) -> Iterator[tuple[str, str, list[A
     yield "segment", "2 images", [*images, "--out", folder / "segment"]
     yield "discover", "2 images", [*images, "--out", folder / "discover"]
     yield "label", "2 images", [model, *images, "--out", folder / "label"]
+    marks = np.zeros(read_image(paths[0]).shape[:2], np.uint8)
+    marks[20:30, 100:200], marks[200:210, 100:200] = 1, 2
+    (folder / "marks").mkdir(parents=True)
+    Image.fromarray(marks).save(folder / "marks" / f"{paths[0].stem}.png")
+    yield "teach", "2 images", [*images, "--markers", folder / "marks", "--out", folder / "teach"]
+    yield "export", "2 images", [folder / "teach", "--out", folder / "coco.json"]
     yield "study", "2 images", [*images, "--models", "dpy", "hpy", "--out", folder / "study"]
     yield "features fit", "2 images", [*images, "--out", topics]
     yield "features extract", "2 images", [topics, *images, "--out", folder / "features.npz"]

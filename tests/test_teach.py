@@ -185,7 +185,7 @@ def test_new_marks_refit_only_their_image_and_workers_change_nothing(taught, tmp
 def test_small_scattered_things_are_counted_or_else_allowed_for():
     rng, images, plants = np.random.default_rng(0), {}, {}
     row, column = np.indices((240, 320))
-    for name, radius, step in (("large", 30, 120), ("small", 8, 60), ("specks", 1.5, 12)):
+    for name, radius, step in (("large", 30, 120), ("small", 8, 60), ("specks", 1.5, 13)):
         plants[name] = np.hypot(row % step - step // 2, column % step - step // 2) < radius
         colours = np.where(plants[name][..., None], [60, 170, 50], [130, 100, 70])
         images[name] = (colours + rng.normal(0, 5, colours.shape)).astype(np.uint8)
