@@ -190,7 +190,7 @@ def test_small_scattered_things_are_counted_or_else_allowed_for():
         colours = np.where(plants[name][..., None], [60, 170, 50], [130, 100, 70])
         images[name] = (colours + rng.normal(0, 5, colours.shape)).astype(np.uint8)
     marks = {"large": dabs(1 + plants["large"])}
-    table = dpyseg.teach(images, marks).cover.set_index("image")
+    table = dpyseg.teach(images, marks, superpixels=Watershed(2000)).cover.set_index("image")
     soil, rows = table.query("id == 1"), table.query("id == 2")
     assert rows["share"]["small"] == pytest.approx(plants["small"].mean(), abs=0.02)
     for name, own in plants.items():
