@@ -198,6 +198,18 @@ def test_small_scattered_things_are_counted_or_else_allowed_for():
         assert soil["low"][name] <= 1 - own.mean() <= soil["high"][name]
 
 
+def test_slivers_along_an_edge_stay_with_their_ground():
+    row, column = np.indices((90, 140))
+    discs = np.hypot(row - 45, column % 70 - 35) < 18
+    palette = np.array([[130, 180, 240], [30, 90, 30], [150, 30, 30], [250, 220, 80]])
+    noise = np.random.default_rng(0).normal(0, 4, (90, 140, 3))
+    image = (palette[2 * discs + column // 70] + noise).astype(np.uint8)
+    marks = dabs(7 * discs, radius=8)
+    marks[6:15, 20:120] = 8
+    found = dpyseg.teach([image], {0: marks}).labels(0) == 7
+    assert (found & discs).sum() / (found | discs).sum() > 0.9
+
+
 def test_a_marked_region_has_its_class_whatever_it_looks_like():
     wrong = MARKS | {"4": np.where(dabs(TRUTHS["4"]) == 40, 7, 0), "5": 0 * TRUTHS["5"]}
     assert wrong["4"].any()

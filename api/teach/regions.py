@@ -26,9 +26,10 @@ from dpyseg.preprocessing import Data, ImageError, Picture, Scene, Vocabulary
 from dpyseg.preprocessing.images.reading import Pixels, read_pixels
 from dpyseg.preprocessing.marks import Marks
 from dpyseg.preprocessing.pipeline import scene_of
-from dpyseg.preprocessing.superpixels.merging import connected_segments
+from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, by_area, connected_segments
 
 STEPS = 4  # from the best partition, which further ones hardly change
+ALIKE = 0.5  # the Bhattacharyya coefficient above which two histograms are of one thing
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,17 +51,16 @@ class Regions:
         }
         names = model.histograms or [*scene.counts] or None
         model = replace(model, histograms=names, feature_weights=weights)
-        marking = marks and Marking.of(marks, graph, exhaustive=False)
+        marking = Marking.of(marks, graph, exhaustive=False) if marks else None
         model = marking.declared(model) if marking else model
         with isolated(seed):
             image = structure_of(model, data).images[0]
             start = best_start(image, graph, np.random.default_rng(seed))
         fit = SegmentationFit.solve(model, data, Options(steps=STEPS, init=start, seed=seed))
-        # The evidence has kept each piece, however small. A class in two places is two examples.
-        regions = connected_segments(graph, fit.assignments[0], 0)
+        marked = marks.of_superpixels(graph) if marks else np.zeros(len(graph), int)
+        regions = _pieces(scene, fit.assignments[0], marked)
         ids = np.zeros(regions.max() + 1, int)
-        if marks:
-            np.maximum.at(ids, regions, marks.of_superpixels(graph))
+        np.maximum.at(ids, regions, marked)
         light = replace(scene, counts={}, values={"region": torch.from_numpy(regions)})
         return cls(light, _pooled(scene, torch.from_numpy(regions), torch.from_numpy(ids - 1)))
 
@@ -73,6 +73,25 @@ class Regions:
         own = self.looks.classes
         places = torch.searchsorted(torch.from_numpy(ids), own + 1)
         return self.looks._replace(classes=torch.where(own < 0, -1, places))
+
+
+def _pieces(scene: Scene, regions: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """(N,): connected pieces, so that a class in two places is two examples of it.
+
+    A small one with no mark joins a large neighbour whose first histogram, usually of colour, is
+    like its own. It is a sliver, set apart only by features that reach across an edge nearby.
+    """
+    pieces = connected_segments(scene.graph, regions, 0)
+    if not scene.counts:
+        return pieces
+    own = _pooled(scene, torch.from_numpy(pieces), torch.empty(0))
+    roots, large = next(iter(own.counts.values())).numpy(), own.shares.numpy() >= SMALLEST_SEGMENT
+    likeness = np.zeros((len(large), len(large)))
+    for here, there in (ends := pieces[scene.graph.edges.T], ends[::-1]):
+        likeness[here, there] = (roots[here] * roots[there]).sum(1) * large[there]
+    joins = ~large & (likeness.max(1) > ALIKE) & (np.bincount(pieces, marked) == 0)
+    owners = np.where(joins, likeness.argmax(1), np.arange(len(large)))
+    return by_area(np.unique(owners, return_inverse=True)[1][pieces], scene.graph.areas)
 
 
 def _pooled(scene: Scene, regions: Tensor, classes: Tensor) -> ImageRegions:
