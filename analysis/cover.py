@@ -1,12 +1,14 @@
 """The share of an image that each class covers, and how far off that may be."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from dpyseg.preprocessing.graph import crossings
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 LEVEL, DRAWS = 0.9, 400
 DECIMALS = 4
@@ -69,6 +71,8 @@ def cover_table(
 
     The classes are those of `names`, and any others that an image has.
     """
+    import pandas as pd  # here, so that `segment` starts without it
+
     ids = sorted(set(names).union(*(own or () for own in images.values())))
     places, numbers = {id_: n for n, id_ in enumerate(ids)}, np.zeros((len(images), len(ids), 3))
     for rows, own in zip(numbers, images.values(), strict=True):

@@ -1,12 +1,15 @@
 """The measurements of each segment of an image."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
 from dpyseg.analysis.runs import Runs
 from dpyseg.preprocessing import Scene
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 PIXELS_AT_ONCE = 2**18  # whose colours are summed, so that no copy of a large image is made
 
@@ -34,6 +37,8 @@ def segment_table(
     names
         Of some ids. They add a column.
     """
+    import pandas as pd  # here, so that `segment` starts without it
+
     runs = Runs.of(labels)
     columns = {"id": runs.ids.astype(int), "area": runs.areas}
     columns["share"] = runs.areas / runs.areas.sum()

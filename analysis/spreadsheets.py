@@ -1,9 +1,11 @@
 """CSV files that pandas and spreadsheets both read as they were meant."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 #: What a spreadsheet would take for a formula. Text that begins with the guard is guarded too.
 _FORMULA = re.compile(r"^(?=\s*[=+\-@'＝＋－＠]|[\t\r])")
@@ -15,6 +17,8 @@ def as_csv(table: pd.DataFrame, for_sealing: bool = False) -> bytes:
     A table `for_sealing` gets an empty `checksum` column, whose last cell takes the seal when an
     output folder writes the file. It needs at least one row.
     """
+    import pandas as pd  # here, so that `segment` starts without it
+
     table = table.copy()
     for place, kind in enumerate(table.dtypes):
         if not pd.api.types.is_numeric_dtype(kind):

@@ -1,18 +1,22 @@
 """What discovered categories and taught classes have in common: they label new images."""
 
+from __future__ import annotations  # Sphinx would evaluate `pd`, which only type checkers import
+
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from dpyseg.analysis.cover import Cover, cover_table
-from dpyseg.preprocessing import Graph, Scene
+from dpyseg.preprocessing import Scene
 from dpyseg.preprocessing.exclusion import lazy_property
 from dpyseg.preprocessing.images.reading import ImageSource, Pixels, read_pixels
 from dpyseg.preprocessing.superpixels.smoothing import smoothed
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +34,8 @@ class Classified:
     @lazy_property
     def grid(self) -> np.ndarray:
         """(h, w) ids at the working size."""
-        return id_grid(self.scene.graph, self.ids[self.classes], self.smooth)
+        graph, ids = self.scene.graph, self.ids[self.classes]
+        return smoothed(graph, ids) if self.smooth else graph.spread(ids)
 
     @lazy_property
     def cover(self) -> dict[int, list[float]]:
@@ -44,10 +49,6 @@ class Classified:
         shares = {str(id_): self.cover[id_][0] for id_ in present}
         intervals = {str(id_): row[1:] for id_, row in self.cover.items()}
         return {"categories": present, "shares": shares, "intervals": intervals}
-
-
-def id_grid(graph: Graph, ids: np.ndarray, smooth: bool) -> np.ndarray:
-    return smoothed(graph, ids) if smooth else graph.spread(ids)
 
 
 class Labeller(ABC):

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
@@ -31,6 +30,9 @@ from dpyseg.preprocessing.marks import Marks
 from dpyseg.preprocessing.pipeline import counted
 from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, connected_segments
 from dpyseg.preprocessing.vocabulary import check_methods
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 DRAWS = 128  # behind each calibrated summary
 PAIRS_AT_ONCE = 2**14  # in `same_segment`, each of which is compared in every draw

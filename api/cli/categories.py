@@ -9,7 +9,8 @@ from typing import Any
 from dpyseg.api.cli.batch import Batch, Outcome
 from dpyseg.api.cli.commands import SUPERPIXELS
 from dpyseg.api.discover.result import Discovery
-from dpyseg.api.discover.run import SUPERPIXEL_COUNT, discover
+from dpyseg.api.discover.run import SUPERPIXEL_COUNT, Images, discover
+from dpyseg.api.files.finding import find_images, name_images
 from dpyseg.api.files.fingerprints import fingerprint
 from dpyseg.api.files.hashes import archive_digest, cache_key
 from dpyseg.api.files.layout import COVER, REPORT
@@ -24,13 +25,14 @@ from dpyseg.preprocessing.images.reading import Pixels, name_of
 
 
 def discover_files(inputs: Sequence[Path], out: Path, **options: Any) -> int:
-    result = _run(discover, inputs, out, **options)
+    images = name_images(find_images(inputs, out))
+    result = _run(discover, images, len(images), out, **options)
     print(f"Found {len(result.shares)} categories in {_how_many(result)}: open {out / REPORT}")
     return int(bool(result.errors))
 
 
 def teach_files(inputs: Sequence[Path], out: Path, **options: Any) -> int:
-    result = _run(teach, inputs, out, **options)
+    result = _run(teach, inputs, 10**6, out, **options)  # it tells images from markers itself
     marked = sum(item.markers is not None for item in result.items)
     print(
         f"Labelled {_how_many(result)} with {len(result.collection.ids)} classes, from the marks "
@@ -43,16 +45,17 @@ def teach_files(inputs: Sequence[Path], out: Path, **options: Any) -> int:
 
 def _run[R](
     work: Callable[..., R],
-    inputs: Sequence[Path],
+    images: Images,
+    most_images: int,
     out: Path,
     superpixels: str,
     jobs: int | None,
     **options: Any,
 ) -> R:
     options["superpixels"] = SUPERPIXELS[superpixels](SUPERPIXEL_COUNT)
-    options["jobs"] = default_jobs(10**6) if jobs is None else jobs
+    options["jobs"] = default_jobs(most_images) if jobs is None else jobs
     with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
-        result = work(inputs, out=out, progress=True, **options)
+        result = work(images, out=out, progress=True, **options)
     for warning in caught:
         say(str(warning.message))
     return result

@@ -7,10 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from dpyseg.analysis.cover import cover_table
 from dpyseg.analysis.report import Report, ReportClass, ReportImage, report
@@ -25,6 +24,9 @@ from dpyseg.api.segmentation_fit import Collection
 from dpyseg.preprocessing import ImageError, Picture, Scene
 from dpyseg.preprocessing.images.reading import name_of
 from dpyseg.preprocessing.superpixels.smoothing import smoothed
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 TYPICAL_REGIONS, OVERLAYS = 6, 60  # in the report
 

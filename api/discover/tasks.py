@@ -24,7 +24,7 @@ from dpyseg.preprocessing.vocabulary import Descriptors, describe, sample_descri
 
 @dataclass(frozen=True, eq=False)
 class LabelledImage:
-    """An image's categories, in a few hundred bytes."""
+    """An image's categories, in a few kilobytes."""
 
     categories: np.ndarray  #: (N,): the id of each superpixel
     cover: dict[int, list[float]]  #: by id, its share of the image and an interval

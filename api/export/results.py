@@ -63,11 +63,9 @@ class Results:
             raise ValueError(f"{folder} holds no labels")
         if levels is not None and summary["holds"] != "segments":
             raise ValueError(f"{folder} holds categories, which have no levels of detail")
-        if _details(levels) == "all" and not any(
-            is_level(x) for own in entries.values() for x in own
-        ):
-            raise ValueError(f"{folder} has no levels: run dpyseg segment with --levels")
         details, file_names = _details(levels), _file_names(entries)
+        if details == "all" and not any(is_level(x) for own in entries.values() for x in own):
+            raise ValueError(f"{folder} has no levels: run dpyseg segment with --levels")
         images = [
             LabelledImage(file_names[name], _layers(folder, name, entry, details, names))
             for name, entry in entries.items()

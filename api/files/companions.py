@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpyseg.analysis.evaluation import files_by_name
-from dpyseg.api.files.finding import IMAGE_SUFFIXES, apart_from, paired_by_name
+from dpyseg.api.files.finding import IMAGE_SUFFIXES, apart_from, check_all_paired, paired_by_name
 from dpyseg.api.files.fingerprints import fingerprint
 from dpyseg.api.files.hashes import digest_of, unchanged
 from dpyseg.preprocessing.images.decoding import open_image, orientation_of
@@ -47,10 +47,9 @@ class Companions:
         if not self.source.is_dir():
             return dict.fromkeys(images, Companion(self.source, digest_of(self.source)))
         pairs = paired_by_name(images, files, f"--{self.kind} file")
-        if self.optional and (unused := set(files.values()).difference(pairs.values())):
-            others = f", nor of {len(unused) - 1} more there" * (len(unused) > 1)
-            raise ValueError(f"no image has the name of {min(unused)}{others}")
-        if not self.optional and (lacking := [path for path in images if path not in pairs]):
+        if self.optional:
+            check_all_paired(files.values(), pairs.values())
+        elif lacking := [path for path in images if path not in pairs]:
             others = f", nor one for {len(lacking) - 1} other images" * (len(lacking) > 1)
             name = images[lacking[0]].stem
             raise ValueError(

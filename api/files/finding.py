@@ -170,6 +170,13 @@ def paired_by_name(
     return {path: found for found, path in owners.items()}
 
 
+def check_all_paired(files: Iterable[Path], paired: Iterable[Path]) -> None:
+    """Where an image need not have a file, it is a file with no image that must be a mistake."""
+    if unused := set(files).difference(paired):
+        others = f", nor of {len(unused) - 1} more there" * (len(unused) > 1)
+        raise ValueError(f"no image has the name of {min(unused)}{others}")
+
+
 def check_names(names: Sequence[object]) -> None:
     """Refuse names that, on any system, would leave the output folder or share a file."""
     files: dict[str, object] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from dpyseg.analysis.evaluation import files_by_name
 from dpyseg.api.discover.cache import NamedImage
-from dpyseg.api.files.finding import IMAGE_SUFFIXES, named_images, paired_by_name
+from dpyseg.api.files.finding import IMAGE_SUFFIXES, check_all_paired, named_images, paired_by_name
 from dpyseg.api.files.markers import Legend, MarkerSource
 from dpyseg.api.files.names import Names
 from dpyseg.api.teach.regions import digest_of_ids
@@ -83,7 +83,5 @@ def _by_file(files: Mapping[str, Path], images: Mapping[str, Any]) -> dict[str, 
     pairs = paired_by_name(
         {Path(name): spelled(name, source) for name, source in images.items()}, files, "marker file"
     )
-    if unused := set(files.values()).difference(pairs.values()):
-        others = f", nor of {len(unused) - 1} more there" * (len(unused) > 1)
-        raise ValueError(f"no image has the name of {min(unused)}{others}")
+    check_all_paired(files.values(), pairs.values())
     return {name: pairs[Path(name)] for name in images if Path(name) in pairs}
