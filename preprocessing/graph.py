@@ -93,6 +93,10 @@ class Graph:
         """As `sums`, divided by the areas."""
         return self.sums(grid) / self.areas[:, None]
 
+    def along_borders(self, grid: np.ndarray) -> np.ndarray:
+        """(E,): as `contours`, for another (h, w) map."""
+        return _borders(self.index.astype(np.int64), grid, len(self))[2]
+
     def within(self, inside: np.ndarray) -> Graph:
         """The graph of the connected pieces that an (h, w) mask leaves of the superpixels."""
         return self.divided(inside)

@@ -26,6 +26,10 @@ LAYER_COST = 15.0  # roughly the nats that the layer of a small region costs
 CUT_COST = 0.5  # of a layer's border, as a share of the prior log odds that neighbours are together
 SMALL = 0.5  # a region joins a neighbour without waiting to be chosen if it is this much smaller
 DECISIVE_BOND = 10.0  # nats
+#: Two regions only touch at a corner if their border is too short for its contour to say much, in
+#: nats for each unit of strength, and is under this share of the smaller outline.
+CORNER = 6.0, 0.1
+CORNER_COST = 1e3
 CELL_VIEW = 3.0, 1.8  # the factor on weights and the shift of contours at which cells are cut
 
 
@@ -180,6 +184,44 @@ class Collapsed:
             regions = regions._across(chosen)
         return regions
 
+    def pieces(self, labels: np.ndarray) -> Self:
+        """As `partitioned`. Parts that share a label stay apart if the evidence between them says so.
+
+        A layer may cover many things, and those can touch.
+        """
+        copies, flat = self.repeated(len(labels)), labels.ravel()
+        together = np.equal(*flat[copies.ends]) & (copies.bonds >= 0) & ~copies._corners()
+        regions = copies._across(together)
+        while len(regions.bonds):
+            own = np.empty(len(regions), int)
+            own[regions.members] = labels
+            chosen = regions._chosen(np.where(np.equal(*own[regions.ends]), regions._gains(), -1))
+            if not chosen.any():
+                break
+            regions = regions._across(chosen)
+        return regions
+
+    def without_specks(self, shares: np.ndarray, small: float, doubt: float) -> Self:
+        """Each region under the share `small` joins a neighbour unless that loses `doubt` nats.
+
+        The items of each copy have these `shares`.
+        """
+        regions, shares = self, np.tile(shares, len(self.members))
+        while len(regions.bonds):
+            gains, sizes = regions._gains(), np.bincount(regions.members.ravel(), shares)
+            sizes = sizes[regions.ends]
+            willing = regions._liked(gains) & (sizes < small) & (sizes <= sizes[::-1])
+            if not (chosen := willing.any(0) & (gains > -doubt)).any():
+                break
+            regions = regions._across(chosen)
+        return regions
+
+    def _corners(self) -> np.ndarray:
+        """(E,): where regions only touch. One layer over both would cost as much as two."""
+        outlines = np.bincount(self.ends.ravel(), np.tile(self.slopes, 2), len(self))
+        longest = np.minimum(CORNER[0], CORNER[1] * np.minimum(*outlines[self.ends]))
+        return (self.slopes > 0) & (self.slopes < longest) & (self.bonds < DECISIVE_BOND)
+
     def _beside_the_known(self) -> Self:
         """With a border of no length between each region and each known one of its copy."""
         known = self.known >= 0
@@ -216,7 +258,8 @@ class Collapsed:
             self.sizes[first] + self.sizes[second],
             self.potentials[first] + self.potentials[second],
         )
-        return self._allowed(together - own[first] - own[second] + self.bonds)
+        gains = together - own[first] - own[second] + self.bonds
+        return self._allowed(gains - CORNER_COST * self._corners())
 
     def _liked(self, gains: np.ndarray) -> np.ndarray:
         """(2, E): whether a border is the best of those that its region at each end has."""

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy import sparse
+from scipy.spatial.distance import cdist
 from scipy.special import gammaln
 from torch import Tensor
 
@@ -51,6 +53,29 @@ class Evidence:
         points = self.blocks.profile(self.statistics, self.prior).numpy()
         return np.unique(nearest(points, kmeans(points, count, rng)), return_inverse=True)[1]
 
+    def shared(self, labels: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """(M,): at most `count` groups of like regions, in which no two that repel each other meet.
+
+        Unlike `merged`, this takes a time in proportion to the number of regions.
+        """
+        points = self.blocks.profile(self.pooled(labels).statistics, self.prior).numpy()
+        distances = cdist(points, kmeans(points, count, rng), "sqeuclidean")
+        groups, bonds = distances.argmin(1), self._bonds(labels)
+        repelling = -(bonds + bonds.T).minimum(0).tocsr()
+        for region in np.unique(repelling.nonzero()[0]):
+            own = slice(*repelling.indptr[region : region + 2])
+            costs = np.bincount(groups[repelling.indices[own]], repelling.data[own], count)
+            groups[region] = (distances[region] + costs[: distances.shape[1]]).argmin()
+        return groups[labels]
+
+    def _bonds(self, labels: np.ndarray) -> sparse.csr_array:
+        """What it costs to part each pair of groups, counted on one side of the diagonal only."""
+        bonds = sparse.csr_array((labels.max() + 1,) * 2)
+        for ends, costs in self.cuts:
+            pairs = tuple(labels[ends.cpu().numpy()])
+            bonds += sparse.csr_array((costs.cpu().double().numpy(), pairs), bonds.shape)
+        return bonds
+
     def log_marginal(self, statistics: Tensor) -> Tensor:
         """ln p(data | one appearance for it all), up to terms that no grouping changes."""
         return self.blocks.log_normaliser(self.prior + statistics) - self._prior_normaliser
@@ -85,9 +110,7 @@ class Evidence:
             log_prior = gammaln(size) if group_cost is None else -group_cost
             return self.log_marginal(together).numpy() + log_prior
 
-        scores, bonds = np.zeros((2, len(sizes), len(sizes)))
-        for ends, costs in self.cuts:
-            np.add.at(bonds, tuple(labels[ends.cpu().numpy()]), costs.cpu().numpy())
+        scores, bonds = np.zeros((len(sizes), len(sizes))), self._bonds(labels).toarray()
         bonds, alive = bonds + bonds.T, np.arange(len(sizes))
         first, second = np.triu_indices(len(sizes))
         while True:

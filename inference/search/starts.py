@@ -11,7 +11,6 @@ from dpyseg.inference.search.collapsed import LAYER_COST
 from dpyseg.inference.search.grouping import Evidence
 from dpyseg.inference.search.known_labels import only_labels, potentials_of, respecting
 from dpyseg.inference.search.partitions import Partitions
-from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.models.borders import USUAL_DETAIL
 from dpyseg.models.tracing.structure import ImageStructure, Structure
 from dpyseg.preprocessing.data import Data
@@ -25,6 +24,7 @@ from dpyseg.preprocessing.superpixels.merging import (
 
 CONTOUR_THRESHOLDS = (0.23, 0.29, 0.36)  # at the usual detail
 MOST_CLUSTERS = 24
+MOST_COMPARED = 64  # regions, unless the truncation allows more
 PARTITIONS = 2  # starts, of those that the collapsed ELBO likes best
 STRATEGIES = ("auto", "contours", "appearance", "kmeans")
 
@@ -111,13 +111,15 @@ def partition_starts(
 ) -> list[np.ndarray]:
     """Up to `count` labellings that the collapsed ELBO likes, the best first."""
     evidence, cost = Evidence.of(image), LAYER_COST if image.basis else None
+    known, starts = only_labels(potentials_of(image)), []
     # Neighbours are merged already. Regions that lie apart may still share a label, and that
     # compares every pair of them, so their number is bounded first.
-    found = [
-        _at_most(graph, z, 0, MAX_TRUNCATION) for z in Partitions(image, graph).best(count, rng)
-    ]
-    known = only_labels(potentials_of(image))
-    return [by_area(evidence.merged(z, cost, image.size, known), graph.areas) for z in found]
+    for labels in Partitions(image, graph).best(count, rng):
+        if labels.max() >= (most := max(image.size, MOST_COMPARED)):
+            marked = np.isin(labels, labels[known >= 0])
+            labels = np.where(marked, most + labels, evidence.shared(labels, most, rng))
+        starts.append(by_area(evidence.merged(labels, cost, image.size, known), graph.areas))
+    return starts
 
 
 def _candidates(

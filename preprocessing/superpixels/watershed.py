@@ -1,27 +1,37 @@
 """Compact watershed (Neubert and Protzel 2014), with a bucket queue in place of a heap."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.compiling import compiled
 from dpyseg.preprocessing.contours.network import GUIDE_PATCHES
-from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.contours.steps import Steps
+from dpyseg.preprocessing.graph import MAX_SUPERPIXELS, Graph
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.superpixels.base import Superpixels
 
 SMALLEST_SPACING = 3  # pixels between superpixel centres
 COMPACTNESS = 0.01  # the height that a flood gains over one spacing
 LEVELS = 8192  # buckets for each unit of height
+#: From the first plainness to the second, an image's own steps come to be trusted.
+TRUST = 0.45, 0.6
+EVEN_CONTRAST = 2.5  # of a step that is then as likely a border as not
 
 
 @dataclass(frozen=True)
 class Watershed(Superpixels):
-    """Compact watershed on the network's contours. This is the default."""
+    """Compact watershed on the network's contours. This is the default.
+
+    The network has seen only photographs, and takes many like things for a texture. So where most
+    of an image's edges are plain steps, those are contours too, and each thing that they enclose
+    has a superpixel of its own.
+    """
 
     pretrained: bool = False  #: whether DINOv2-small guides the network
     patches: int = GUIDE_PATCHES  #: about how many it then sees; fewer are quicker
+    steps: bool = True  #: whether plain steps are contours too
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,11 +39,21 @@ class Watershed(Superpixels):
 
     def __call__(self, picture: Picture) -> Graph:
         contours = picture.maps(self.pretrained, self.patches).contours
-        return Graph.from_superpixels(flood(contours, self.count), contours)
+        steps = Steps.of(picture.rgb, least_noise=1.0) if self.steps else None
+        if not (steps and (trust := float(np.interp(steps.plainness, TRUST, (0, 1))))):
+            return Graph.from_superpixels(flood(contours, self.count), contours)
+        # The network's ridges are broad, and round off the corners that the steps have exactly.
+        relief = np.maximum(contours * (1 - 0.9 * trust), trust * steps.relief)
+        graph = Graph.from_superpixels(flood(relief, self.count, steps.flats()), contours)
+        own = trust * steps.contours(graph, EVEN_CONTRAST)
+        return replace(graph, contours=np.maximum(graph.contours, own))
 
 
-def flood(contours: np.ndarray, count: int) -> np.ndarray:
-    """(h, w): about `count` compact basins, numbered from 0, whose borders follow the contours."""
+def flood(contours: np.ndarray, count: int, flats: np.ndarray | None = None) -> np.ndarray:
+    """(h, w): about `count` compact basins, numbered from 0, whose borders follow the contours.
+
+    Each of the (h, w) `flats`, which are numbered from 1, gets one even if that takes more.
+    """
     height, width = contours.shape
     spacing = max((height * width / count) ** 0.5, SMALLEST_SPACING)
     rows = min(max(1, round(height / spacing)), count)
@@ -41,7 +61,21 @@ def flood(contours: np.ndarray, count: int) -> np.ndarray:
     relief = np.array(contours, np.float32, order="C")
     slope = COMPACTNESS / (relief.size / (rows * columns)) ** 0.5
     levels = int(LEVELS * (relief.max() + slope * (height + width))) + 2
-    return _flood(relief, _seeds(relief, rows, columns), slope, levels)
+    seeds = _seeds(relief, rows, columns)
+    if flats is not None:
+        seeds = np.vstack([seeds, _missing_seeds(flats, seeds)])[:MAX_SUPERPIXELS]
+    return _flood(relief, seeds, slope, levels)
+
+
+def _missing_seeds(flats: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """(M, 2): the middle pixel, in reading order, of each flat area that has no seed."""
+    missed = np.arange(flats.max() + 1) > 0
+    missed[flats[tuple(seeds.T)]] = False
+    pixels = np.flatnonzero(missed[flats])
+    owners = flats.ravel()[pixels]
+    sizes = np.unique(owners, return_counts=True)[1]
+    middles = pixels[owners.argsort(kind="stable")][sizes.cumsum() - sizes // 2 - 1]
+    return np.stack(np.divmod(middles, flats.shape[1]), axis=1)
 
 
 @compiled()

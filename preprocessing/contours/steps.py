@@ -1,0 +1,82 @@
+"""Contours that need no training: steps in the values, measured against the noise around them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import ndimage
+
+from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.images.enlarging import stretch
+
+EDGE = 2.5  # the contrast that noise hardly ever reaches
+PLAIN = 6.0  # the contrast of a step that nobody would doubt
+HIGHEST = 5.0  # of the relief before it is scaled, in an image with no plainer step
+LEAST_FLAT = 4  # pixels in a flat area
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """The slopes of an image of any number of planes. A slope over the noise is a contrast."""
+
+    planes: np.ndarray  #: (h, w, D)
+    slopes: np.ndarray  #: (h, w) lengths of the gradient, over all planes
+    noise: np.ndarray  #: (h, w) about the slope that noise and texture have here
+
+    @classmethod
+    def of(cls, planes: np.ndarray, least_noise: float) -> Self:
+        """`least_noise` keeps the faintest steps in a flawless image from counting."""
+        slopes = _slopes(planes)
+        # Within four pixels of any step lies ground that only noise makes uneven. Texture has none.
+        ground = ndimage.minimum_filter(ndimage.uniform_filter(slopes, 3)[::2, ::2], 5)
+        noise = ndimage.uniform_filter(ground, 7) + (ground.mean() + least_noise)
+        return cls(planes, slopes, stretch(noise, slopes.shape))
+
+    @property
+    def contrasts(self) -> np.ndarray:
+        return self.slopes / self.noise
+
+    @property
+    def plainness(self) -> float:
+        """The share of the edges that are plain: about 0.2 in a photograph, and 1 in a drawing."""
+        crests = self.contrasts[self.slopes > 0.8 * ndimage.maximum_filter(self.slopes, 5)]
+        return np.count_nonzero(crests > PLAIN) / max(np.count_nonzero(crests > EDGE), 1)
+
+    @property
+    def relief(self) -> np.ndarray:
+        """(h, w) from 0 to 1, with a ridge along the middle of each step."""
+        heights = np.log1p(np.square(self.contrasts / EDGE))
+        return heights / max(heights.max(), HIGHEST)
+
+    def flats(self) -> np.ndarray:
+        """(h, w): the areas that edges enclose, numbered from 1, and 0 on those edges."""
+        flats = ndimage.label(self.contrasts < EDGE)[0]
+        return flats * (np.bincount(flats.ravel()) >= LEAST_FLAT)[flats]
+
+    def levels(self, graph: Graph) -> np.ndarray:
+        """(N, D): the superpixels' means, in which the mixed pixels on a step count for little."""
+        weights = (1 + np.square(self.contrasts / EDGE))[..., None] ** -2
+        return graph.sums(weights * self.planes) / graph.sums(weights)
+
+    def contours(self, graph: Graph, even: float) -> np.ndarray:
+        """(E,) from 0 to 1, and one half on a border whose contrast is `even`.
+
+        It counts only as far as the two sides differ, so that a speck or a thin line on the border
+        is no step, and nor is the flank of a step beside it.
+        """
+        first, second = self.levels(graph)[graph.edges.T]
+        heights = np.linalg.norm(first - second, axis=1)
+        slopes = np.minimum(graph.along_borders(self.slopes), heights / 2)
+        odds = (slopes / (even * graph.along_borders(self.noise))) ** 4
+        return odds / (1 + odds)
+
+
+def _slopes(planes: np.ndarray) -> np.ndarray:
+    """(h, w): Sobel's gradient, in units for each pixel."""
+    squares = np.zeros(planes.shape[:2], np.float32)
+    for plane in np.moveaxis(planes, -1, 0):
+        padded = np.pad(plane.astype(np.float32), 1, "edge")
+        down, across = padded[2:] - padded[:-2], padded[:, 2:] - padded[:, :-2]
+        squares += np.square(down[:, :-2] + 2 * down[:, 1:-1] + down[:, 2:])
+        squares += np.square(across[:-2] + 2 * across[1:-1] + across[2:])
+    return np.sqrt(squares) / 8
