@@ -36,13 +36,13 @@ class LabelledImage:
         index = data[0].place(data[0].graph.index, NO_SEGMENT)
         return cls(data, [Overlaps.of(index[at], ids[at]) for ids, at in people])
 
-    def scores(self, regions: np.ndarray) -> list[Scores]:
-        """Against each person, of the segments that `segment` would make of (N,) regions."""
-        segments = segments_of(self.data[0], regions)
+    def scores(self, segments: np.ndarray) -> list[Scores]:
+        """Of (N,) segments, against each person."""
         return [person.agreement(segments) for person in self.people]
 
     def loss(self, regions: np.ndarray) -> float:
-        return float(np.mean([VI_WEIGHT * own.vi - own.covering for own in self.scores(regions)]))
+        scores = self.scores(segments_of(self.data[0], regions))
+        return float(np.mean([VI_WEIGHT * own.vi - own.covering for own in scores]))
 
     def example(self) -> Example:
         labels = [person.majority(len(self.data[0])) for person in self.people]

@@ -11,7 +11,7 @@ from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.preprocessing import Graph
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.marks import Marks
-from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, connected_segments
+from dpyseg.preprocessing.superpixels.merging import connected_segments
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Marking:
         terms = [*model.label_terms, KnownLabels(self.known)]
         return replace(model, truncation=truncation, label_terms=terms)
 
-    def segments(self, graph: Graph, regions: np.ndarray) -> np.ndarray:
+    def segments(self, graph: Graph, regions: np.ndarray, smallest: float) -> np.ndarray:
         """(N,), from the regions of a fit or a draw, however those are numbered.
 
         A piece with no mark is a segment of its own, unless the marks are exhaustive.
@@ -52,7 +52,7 @@ class Marking:
         parted = np.where(marked, self.known, len(self.ids) + regions)
         owners = np.arange(len(self.ids) + regions.max() + 1)
         owners[len(self.ids) + regions[marked]] = self.known[marked]
-        pieces = connected_segments(graph, owners[parted], SMALLEST_SEGMENT, kept=marked)
+        pieces = connected_segments(graph, owners[parted], smallest, kept=marked)
         numbers = np.full(pieces.max() + 1, -1)
         numbers[pieces[marked]] = self.known[marked]
         others = numbers < 0

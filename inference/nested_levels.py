@@ -7,6 +7,7 @@ likes best, among those that only merge, or only split, the segments of the leve
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -14,20 +15,19 @@ import torch
 from pyro import poutine
 from scipy.ndimage import find_objects
 
-from dpyseg.guides import Guide
 from dpyseg.inference.record import Fit
 from dpyseg.inference.search.collapsed import Collapsed
 from dpyseg.inference.search.partitions import Partitions
+from dpyseg.inference.segments import fitted_structure, without_specks
 from dpyseg.models import Model
 from dpyseg.models.base import REDECLARE
 from dpyseg.models.isolation import isolated, single_threaded
-from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import ImageStructure
 from dpyseg.preprocessing import NO_SEGMENT, Data, Graph, Scene
 from dpyseg.preprocessing.checks import check_positive
 from dpyseg.preprocessing.exclusion import public
 from dpyseg.preprocessing.images.enlarging import CRUMB, absorb_crumbs
-from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, by_area, connected_segments
+from dpyseg.preprocessing.superpixels.merging import by_area, connected_segments
 
 MOST_LEVELS = 32
 
@@ -39,6 +39,7 @@ def nested_levels(
     labels: np.ndarray,
     rgb: np.ndarray | None,
     details: Iterable[float],
+    smallest: float = 0.0,
 ) -> np.ndarray:
     """(L, H, W): the labels at each of the `details`, in the order given.
 
@@ -52,6 +53,8 @@ def nested_levels(
         The fit of an image, and the (N,) segment of each of its superpixels.
     labels, rgb
         Those segments at the input's size, and the input's pixels.
+    smallest
+        The least share of the image that a finer level's segment may have.
     """
     details = checked_details(fit.declared, details)
     own, scene = poutine.unwrap(fit.declared).detail, fit.data[0]  # type: ignore[attr-defined]
@@ -61,7 +64,7 @@ def nested_levels(
     finer = sorted({detail for detail in details if detail > own})
     for outwards, step, painted in (
         (coarser, _merged, _paint_merged),
-        (finer, _split, _paint_split),
+        (finer, partial(_split, smallest), _paint_split),
     ):
         segments, pixels = assignments, labels
         for detail in outwards:
@@ -99,12 +102,9 @@ def _image_at(fit: Fit, detail: float) -> ImageStructure:
         finally:
             REDECLARE.reset(token)
 
-    structure = structure_of(model, fit.data)
-    if not structure.images:
+    if not (images := fitted_structure(fit, model).images):
         raise ValueError("levels need a model that is assembled from dpyseg's parts")
-    if isinstance(fit.guide, Guide):
-        structure = fit.guide.centred(fit.data, structure, model)
-    return structure.images[0]
+    return images[0]
 
 
 def _merged(
@@ -117,7 +117,11 @@ def _merged(
 
 
 def _split(
-    image: ImageStructure, graph: Graph, segments: np.ndarray, rng: np.random.Generator
+    smallest: float,
+    image: ImageStructure,
+    graph: Graph,
+    segments: np.ndarray,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """(N,): the best partition that keeps every border of the segments.
 
@@ -128,10 +132,11 @@ def _split(
     bonds, slopes = regions.bonds[inner], regions.slopes[inner]
     regions = replace(regions, ends=regions.ends[:, inner], bonds=bonds, slopes=slopes)
     found = Partitions.of_cells(regions, regions.cells()).best(1, rng)[0]
+    found = without_specks(regions.partitioned(found[None]), graph.areas)[0]
     inner = np.equal(*segments[graph.edges.T])
     lengths, contours = graph.lengths[inner], graph.contours[inner]
     graph = replace(graph, edges=graph.edges[inner], lengths=lengths, contours=contours)
-    return connected_segments(graph, found, SMALLEST_SEGMENT)
+    return connected_segments(graph, found, smallest)
 
 
 def _owners(inner: np.ndarray, outer: np.ndarray) -> np.ndarray:

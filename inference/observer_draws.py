@@ -19,6 +19,7 @@ from dpyseg.inference.search.known_labels import respecting
 from dpyseg.inference.search.partitions import Partitions
 from dpyseg.inference.search.race import started
 from dpyseg.inference.search.starts import partition_starts, with_categories
+from dpyseg.inference.segments import Pieces, fitted_structure, without_specks
 from dpyseg.models.isolation import isolated, single_threaded
 from dpyseg.models.observers import Observers
 from dpyseg.models.tracing.reading import structure_of
@@ -26,6 +27,7 @@ from dpyseg.preprocessing.superpixels.merging import by_area
 
 REGIONS_AT_ONCE = 2**15  # the cells of all the draws in one batch
 SETTLING_STEPS = 3
+SHARING_LAYERS = 16  # are enough to tell each of any number of segments from its neighbours
 ATTEMPTS = 3  # at an observer who finds more than one region
 
 
@@ -37,24 +39,28 @@ class ObserverDraws:
         self._fit, self._graph = fit, fit.data[0].graph
         self._blank = not np.ptp(found)
         self._observers = getattr(poutine.unwrap(fit.declared), "observers", Observers())
+        images = fitted_structure(fit).images
+        if not images:
+            raise ValueError("draws need a model that is assembled from dpyseg's parts")
+        self._image = images[0]
         with isolated(), torch.no_grad(), single_threaded():
             self._structure = structure_of(fit.model, fit.data)
-            if not self._structure.images:
-                raise ValueError("draws need a model that is assembled from dpyseg's parts")
-            centred = self._structure
-            if isinstance(fit.guide, Guide):
-                centred = fit.guide.centred(fit.data, self._structure)
-            self._image = centred.images[0]
             self._search = Partitions(self._image, self._graph, found)
+        # Where the fit has more segments than layers by sharing them, so may a draw.
+        shared = found.max() >= self._image.size >= SHARING_LAYERS and not self._rough
+        self._most = None if shared else self._image.size
 
     def draws(self, count: int, seed: int) -> np.ndarray:
-        """(count, N) regions, of which no draw has more than the truncation."""
+        """(count, N) pieces without specks, as `Pieces` gives them."""
         rng, search = np.random.default_rng(seed), self._search
         batches = -(-count * len(search.cells) // REGIONS_AT_ONCE)
         with isolated(seed), single_threaded():
             sizes = [len(part) for part in np.array_split(np.arange(count), min(batches, count))]
             regions = np.vstack([self._drawn(size, rng) for size in sizes])
-            return np.stack([self._settled(z, rng) for z in regions]) if self._rough else regions
+            if not self._rough:
+                return regions
+            pieces = Pieces(self._graph, search.superpixels)
+            return np.stack([pieces(self._settled(z, rng)) for z in regions])
 
     def rivals(self, count: int) -> list[np.ndarray]:
         """(N,) starts that the model itself likes best, of which a fit runs only two."""
@@ -64,9 +70,11 @@ class ObserverDraws:
     def _drawn(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Nobody draws one region over a picture of several, so such an observer is replaced."""
         search, todo = self._search, np.arange(count)
+        areas = np.bincount(search.cell_of, self._graph.areas)
         regions = np.empty((count, len(self._graph)), int)
         for _ in range(ATTEMPTS):
-            cells = search.drawn(self._observers, len(todo), rng, self._image.size)
+            cells = search.drawn(self._observers, len(todo), rng, self._most)
+            cells = without_specks(search.cells.partitioned(cells), areas)
             regions[todo] = cells[:, search.cell_of]
             if not len(todo := todo[cells.max(1) == 0]) or self._blank:
                 break

@@ -2,7 +2,7 @@
 
 from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data, Scene
-from dpyseg.preprocessing.features import HSV, Colour, Embedding, Feature, Mean, Pattern, Texture
+from dpyseg.preprocessing.features import HSV, Colour, Components, Embedding, Feature, Mean, Pattern, Spectrum, Texture
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.images.picture import Picture
@@ -13,6 +13,7 @@ from dpyseg.preprocessing.pretrained import Pretrained
 from dpyseg.preprocessing.sift import DenseSIFT
 from dpyseg.preprocessing.superpixels.base import Superpixels
 from dpyseg.preprocessing.superpixels.normalized_cuts import NormalizedCuts
+from dpyseg.preprocessing.superpixels.step_watershed import StepWatershed
 from dpyseg.preprocessing.superpixels.watershed import Watershed
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
@@ -20,6 +21,7 @@ __all__ = [
     "HSV",
     "NO_SEGMENT",
     "Colour",
+    "Components",
     "Corpus",
     "Data",
     "DenseSIFT",
@@ -33,6 +35,8 @@ __all__ = [
     "Picture",
     "Pretrained",
     "Scene",
+    "Spectrum",
+    "StepWatershed",
     "Superpixels",
     "Texture",
     "Vocabulary",

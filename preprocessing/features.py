@@ -9,6 +9,7 @@ from scipy.ndimage import gaussian_filter
 from skimage.color import rgb2hsv, rgb2lab
 
 from dpyseg.preprocessing.checks import check_count, make_plain
+from dpyseg.preprocessing.components import steps_of
 from dpyseg.preprocessing.filters import ORIENTED, brightness, filter_responses
 from dpyseg.preprocessing.images.picture import Picture
 
@@ -26,6 +27,8 @@ class Feature(ABC):
     shares: ClassVar[bool] = False
     #: Set this to have no words: each superpixel's mean descriptor goes into `Scene.values`.
     averaged: ClassVar[bool] = False
+    #: Set this if the descriptors' entries have different units, so that each counts by its spread.
+    standardised: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -99,6 +102,31 @@ class Embedding(Feature):
 
     def describe(self, picture: Picture) -> np.ndarray:
         return picture.maps(self.pretrained).embedding
+
+
+@dataclass(frozen=True)
+class Spectrum(Feature):
+    """Words of all the bands, which mean the same in every image that has those bands."""
+
+    standardised: ClassVar[bool] = True
+
+    def describe(self, picture: Picture) -> np.ndarray:
+        stride = 1 if picture.bands.size < 2**20 else 2
+        return picture.bands[::stride, ::stride] + np.float32(picture.offsets)
+
+
+@dataclass(frozen=True)
+class Components(Feature):
+    """Real values: up to 8 mixtures of the bands, in units of what varies within a region.
+
+    Each image has its own mixtures. To compare images, use `Spectrum`.
+    """
+
+    words: tuple[int, ...] = field(default=(), init=False, repr=False)
+    averaged: ClassVar[bool] = True
+
+    def describe(self, picture: Picture) -> np.ndarray:
+        return steps_of(picture).planes
 
 
 @dataclass(frozen=True)

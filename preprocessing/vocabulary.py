@@ -11,9 +11,10 @@ from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import stretch
-from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.images.picture import WORKING_PIXELS, Picture
 from dpyseg.preprocessing.superpixels.base import Superpixels
 
+MOST_WORKING = 1024**2  # pixels that are fitted as one image
 EXAMPLE_IMAGES = 96  # at most this many images shape a vocabulary
 SAMPLES_PER_WORD = (64, 512)  # descriptors from a lone image, and from all images together
 
@@ -62,6 +63,7 @@ class Vocabulary:
     features: tuple[Feature, ...]
     #: For each feature, the (V, D) descriptors that its words stand for. V is 0 if it is averaged.
     centres: Mapping[str, np.ndarray] = field(repr=False)
+    working_size: int = WORKING_PIXELS  #: the pixels to which a larger image is shrunk
 
     @classmethod
     @exclusive()
@@ -71,6 +73,7 @@ class Vocabulary:
         features: Sequence[Feature],
         samples: Sequence[Descriptors],
         rng: np.random.Generator,
+        working_size: int = WORKING_PIXELS,
     ) -> Vocabulary:
         # Categories hang on their words far more than one image's segments do.
         steps = 10 if len(samples) == 1 else 25
@@ -83,13 +86,15 @@ class Vocabulary:
                 centres[feature.name] = np.eye(sum(feature.sizes), dtype=np.float32)
                 continue
             points = np.concatenate([sample[feature.name] for sample in samples])
+            origin, units = _frame(feature, points)
+            points = (points - origin) / units
             # Too few distinct points leave repeated centres, which are never the first nearest.
             levels = [
                 np.resize(kmeans(points, n, rng, steps), (n, points.shape[1]))
                 for n in feature.sizes
             ]
-            centres[feature.name] = np.concatenate(levels)
-        return cls(superpixels, tuple(features), centres)
+            centres[feature.name] = np.concatenate(levels) * units + origin
+        return cls(superpixels, tuple(features), centres, working_size)
 
     def count(self, graph: Graph, grids: Descriptors) -> dict[str, torch.Tensor]:
         """(N, V) counts for each histogram."""
@@ -98,8 +103,12 @@ class Vocabulary:
             if feature.shares:
                 counts[feature.name] = torch.from_numpy(_add_shares(grids[feature.name], graph))
                 continue
-            levels = np.split(self.centres[feature.name], np.cumsum(feature.sizes)[:-1])
-            columns = [count_words(grids[feature.name], centres, graph) for centres in levels]
+            grid, words = grids[feature.name], self.centres[feature.name]
+            if feature.standardised:
+                origin, units = _frame(feature, words)
+                grid, words = (grid - origin) / units, (words - origin) / units
+            levels = np.split(words, np.cumsum(feature.sizes)[:-1])
+            columns = [count_words(grid, centres, graph) for centres in levels]
             counts[feature.name] = torch.from_numpy(np.hstack(columns))
         return counts
 
@@ -117,6 +126,15 @@ class Vocabulary:
         averaged = kind == "values"
         names = [feature.name for feature in self.features if feature.averaged == averaged]
         return {name: self.centres[name].shape[1 if averaged else 0] for name in names}
+
+
+def _frame(feature: Feature, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The origin and the units in which a feature's (M, D) points are compared."""
+    if not feature.standardised:
+        return np.zeros((), np.float32), np.ones((), np.float32)
+    mean, spread = points.mean(0, float), points.std(0, float)
+    constant = spread <= 1e-6 * np.abs(mean)
+    return mean.astype(np.float32), np.where(constant, np.abs(mean) + 1, spread).astype(np.float32)
 
 
 def count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndarray:

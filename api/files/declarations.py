@@ -28,8 +28,10 @@ from dpyseg.preprocessing import (
     Texture,
     Vocabulary,
 )
+from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.contours.network import EMBEDDING_SIZE
-from dpyseg.preprocessing.vocabulary import check_methods
+from dpyseg.preprocessing.images.picture import WORKING_PIXELS
+from dpyseg.preprocessing.vocabulary import MOST_WORKING, check_methods
 
 _CLASSES = {
     name: getattr(module, name)
@@ -106,7 +108,7 @@ def given_or_saved(argument: str, given: Any, saved: Any) -> Any:
 def vocabulary_parts(vocabulary: Vocabulary) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its entries in a header, and its arrays."""
     header = {name: to_json(getattr(vocabulary, name)) for name in ("superpixels", "features")}
-    return header, nested("vocabulary", vocabulary.centres)
+    return header | {"working_size": vocabulary.working_size}, nested("vocabulary", vocabulary.centres)
 
 
 def vocabulary_from(
@@ -123,7 +125,8 @@ def vocabulary_from(
     method = given_or_saved("superpixels", superpixels, header["superpixels"])
     check_methods(method, features)
     centres = {f.name: take(stored, f.name, FLOATS, [None, _length_of(f)]) for f in features}
-    return Vocabulary(method, features, centres)
+    check_count("working_size", size := header.get("working_size", WORKING_PIXELS), MOST_WORKING)
+    return Vocabulary(method, features, centres, size)
 
 
 def _length_of(feature: Feature) -> int | None:

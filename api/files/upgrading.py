@@ -31,7 +31,7 @@ _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
         for model in ("DPY", "ThesisDPY", "HPY", "MultiImageDPY")
     },
     **{kernel: {"on": None} for kernel in ("Matern", "SquaredExponential")},
-    "Watershed": {"patches": GUIDE_PATCHES},
+    "Watershed": {"patches": GUIDE_PATCHES, "steps": False},
 }
 
 

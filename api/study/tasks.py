@@ -14,7 +14,7 @@ from dpyseg.analysis.label_files import Label, Truth
 from dpyseg.analysis.metrics import Scores
 from dpyseg.api.files.hashes import unchanged
 from dpyseg.api.learning import LabelledImage, read_people
-from dpyseg.api.segmentation import segments_of
+from dpyseg.api.segmentation import Segmentation
 from dpyseg.api.segmentation_fit import SegmentationFit
 from dpyseg.api.study.variants import Variant
 from dpyseg.api.workers import Failure
@@ -96,9 +96,10 @@ def _measured(fit: SegmentationFit, image: LabelledImage) -> Record:
     if fit.responsibilities:
         regions = fit.assignments[0]
         record["regions"] = len(np.unique(regions))
-        record["segments"] = int(segments_of(image.data[0], regions).max()) + 1
+        segments = Segmentation(fit).assignments
+        record["segments"] = int(segments.max()) + 1
         if image.people:
-            means = np.mean(image.scores(regions), 0).tolist()
+            means = np.mean(image.scores(segments), 0).tolist()
             record |= dict(zip(Scores._fields, means, strict=True))
     return record | {"tables": scored_tables(fit)}
 

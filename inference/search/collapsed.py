@@ -204,13 +204,14 @@ class Collapsed:
     def without_specks(self, shares: np.ndarray, small: float, doubt: float) -> Self:
         """Each region under the share `small` joins a neighbour unless that loses `doubt` nats.
 
-        The items of each copy have these `shares`.
+        The items of each copy have these `shares`. A region whose label is known stays.
         """
         regions, shares = self, np.tile(shares, len(self.members))
         while len(regions.bonds):
             gains, sizes = regions._gains(), np.bincount(regions.members.ravel(), shares)
             sizes = sizes[regions.ends]
             willing = regions._liked(gains) & (sizes < small) & (sizes <= sizes[::-1])
+            willing &= regions.known[regions.ends] < 0
             if not (chosen := willing.any(0) & (gains > -doubt)).any():
                 break
             regions = regions._across(chosen)

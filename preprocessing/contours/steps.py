@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from scipy import ndimage
 
+from dpyseg.preprocessing.exclusion import lazy_property
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import stretch
 
@@ -13,6 +14,8 @@ EDGE = 2.5  # the contrast that noise hardly ever reaches
 PLAIN = 6.0  # the contrast of a step that nobody would doubt
 HIGHEST = 5.0  # of the relief before it is scaled, in an image with no plainer step
 LEAST_FLAT = 4  # pixels in a flat area
+#: Of the edges that are plain, at no trust and at full trust. A usual photograph has 0.2.
+TRUSTED_SHARES = 0.48, 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,25 +25,29 @@ class Steps:
     planes: np.ndarray  #: (h, w, D)
     slopes: np.ndarray  #: (h, w) lengths of the gradient, over all planes
     noise: np.ndarray  #: (h, w) about the slope that noise and texture have here
+    inside: np.ndarray | bool  #: (h, w): False where a mask hides the image
 
     @classmethod
-    def of(cls, planes: np.ndarray, least_noise: float) -> Self:
+    def of(cls, planes: np.ndarray, least_noise: float, inside: np.ndarray | None = None) -> Self:
         """`least_noise` keeps the faintest steps in a flawless image from counting."""
-        slopes = _slopes(planes)
+        slopes, shown = _slopes(planes), True if inside is None else inside
         # Within four pixels of any step lies ground that only noise makes uneven. Texture has none.
-        ground = ndimage.minimum_filter(ndimage.uniform_filter(slopes, 3)[::2, ::2], 5)
-        noise = ndimage.uniform_filter(ground, 7) + (ground.mean() + least_noise)
-        return cls(planes, slopes, stretch(noise, slopes.shape))
+        uneven = np.where(shown, ndimage.uniform_filter(slopes, 3), np.inf)
+        ground = ndimage.minimum_filter(uneven[::2, ::2], 5)
+        usual = ground[known].mean() if (known := np.isfinite(ground)).any() else 0.0
+        noise = ndimage.uniform_filter(np.where(known, ground, usual), 7) + (usual + least_noise)
+        return cls(planes, slopes, stretch(noise, slopes.shape), shown)
 
-    @property
+    @lazy_property
     def contrasts(self) -> np.ndarray:
         return self.slopes / self.noise
 
     @property
-    def plainness(self) -> float:
-        """The share of the edges that are plain: about 0.2 in a photograph, and 1 in a drawing."""
-        crests = self.contrasts[self.slopes > 0.8 * ndimage.maximum_filter(self.slopes, 5)]
-        return np.count_nonzero(crests > PLAIN) / max(np.count_nonzero(crests > EDGE), 1)
+    def trust(self) -> float:
+        """From 0 to 1: how far the image is made of flat areas and plain steps between them."""
+        on_crests = (self.slopes > 0.8 * ndimage.maximum_filter(self.slopes, 5)) & self.inside
+        plain, edges = (np.count_nonzero(self.contrasts[on_crests] > x) for x in (PLAIN, EDGE))
+        return float(np.interp(plain / max(edges, 1), TRUSTED_SHARES, (0, 1)))
 
     @property
     def relief(self) -> np.ndarray:
@@ -50,7 +57,7 @@ class Steps:
 
     def flats(self) -> np.ndarray:
         """(h, w): the areas that edges enclose, numbered from 1, and 0 on those edges."""
-        flats = ndimage.label(self.contrasts < EDGE)[0]
+        flats = ndimage.label((self.contrasts < EDGE) & self.inside)[0]
         return flats * (np.bincount(flats.ravel()) >= LEAST_FLAT)[flats]
 
     def levels(self, graph: Graph) -> np.ndarray:

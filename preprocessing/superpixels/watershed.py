@@ -15,9 +15,7 @@ from dpyseg.preprocessing.superpixels.base import Superpixels
 SMALLEST_SPACING = 3  # pixels between superpixel centres
 COMPACTNESS = 0.01  # the height that a flood gains over one spacing
 LEVELS = 8192  # buckets for each unit of height
-#: From the first plainness to the second, an image's own steps come to be trusted.
-TRUST = 0.45, 0.6
-EVEN_CONTRAST = 2.5  # of a step that is then as likely a border as not
+EVEN_CONTRAST = 2.5  # of a plain image's step whose contour is one half
 
 
 @dataclass(frozen=True)
@@ -39,8 +37,8 @@ class Watershed(Superpixels):
 
     def __call__(self, picture: Picture) -> Graph:
         contours = picture.maps(self.pretrained, self.patches).contours
-        steps = Steps.of(picture.rgb, least_noise=1.0) if self.steps else None
-        if not (steps and (trust := float(np.interp(steps.plainness, TRUST, (0, 1))))):
+        steps = Steps.of(picture.rgb, 1.0, picture.inside) if self.steps else None
+        if not (steps and (trust := steps.trust)):
             return Graph.from_superpixels(flood(contours, self.count), contours)
         # The network's ridges are broad, and round off the corners that the steps have exactly.
         relief = np.maximum(contours * (1 - 0.9 * trust), trust * steps.relief)
