@@ -1,24 +1,26 @@
 """The measurements of each segment of an image."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dpyseg.analysis.runs import Runs
 from dpyseg.preprocessing import Scene
+from dpyseg.preprocessing.images.reading import Pixels
+from dpyseg.preprocessing.images.stores import strips
 
 if TYPE_CHECKING:
     import pandas as pd
 
-PIXELS_AT_ONCE = 2**18  # whose colours are summed, so that no copy of a large image is made
+LATER_COLUMNS = ("name", "certainty", "checksum")  # whose names no band may take
 
 
 def segment_table(
     scene: Scene,
     assignments: np.ndarray,
     labels: np.ndarray,
-    rgb: np.ndarray | None,
+    image: np.ndarray | Pixels | None,
     draws: np.ndarray,
     names: Mapping[int, str] | None = None,
 ) -> pd.DataFrame:
@@ -28,9 +30,10 @@ def segment_table(
     ----------
     scene, assignments
         The superpixels, and the (N,) id of each.
-    labels, rgb
+    labels, image
         The (H, W) ids and the (H, W, 3) pixels at the input's size. Without pixels, the colours
-        are NaN.
+        are NaN. `Pixels` with samples give a column for each band in place of the colours, and
+        ``attrs["bands"]`` lists those.
     draws
         (D, N) plausible segmentations. A segment's `certainty` is its intersection over union
         with the segment most like it in a draw, averaged over them.
@@ -44,27 +47,44 @@ def segment_table(
     columns["share"] = runs.areas / runs.areas.sum()
     columns |= zip(("left", "top", "width", "height"), runs.boxes.T, strict=True)
     columns |= zip(("centre_x", "centre_y"), runs.centres.T, strict=True)
-    sums = np.full((3, 1), np.nan) if rgb is None else _colour_sums(labels, rgb)[:, runs.ids]
-    columns |= zip(("red", "green", "blue"), sums / runs.areas, strict=True)
+    bands: list[str] = []
+    if isinstance(image, Pixels):
+        bands, image = _unique(image.band_names, {*columns, *LATER_COLUMNS}), image.samples
+    sums = np.full((3, 1), np.nan) if image is None else _sums(labels, image)[:, runs.ids]
+    columns |= zip(bands or ("red", "green", "blue"), sums / runs.areas, strict=True)
     ids, own = np.unique(assignments, return_inverse=True)
     overlaps = [_best_overlaps(own, draw, scene.graph.areas) for draw in draws]
     columns["certainty"] = np.mean(overlaps, 0)[np.searchsorted(ids, runs.ids)]
     table = pd.DataFrame(columns)
+    if bands:
+        table.attrs["bands"] = bands
     if names:
         table.insert(1, "name", table["id"].map(names).astype("str"))
     return table
 
 
-def _colour_sums(labels: np.ndarray, rgb: np.ndarray) -> np.ndarray:
-    """(3, the largest id + 1): the sum of each channel over each id."""
-    size, rows = int(labels.max()) + 2, max(PIXELS_AT_ONCE // labels.shape[1], 1)
-    sums = np.zeros((3, size))
-    for first in range(0, len(labels), rows):
-        ids, colours = labels[first : first + rows].ravel(), rgb[first : first + rows]
+def _unique(names: Sequence[str], taken: set[str]) -> list[str]:
+    """A band whose name is another column's gets its place among the bands after that name."""
+    columns = []
+    for number, name in enumerate(names, 1):
+        while name in taken:
+            name = f"{name} ({number})"
+        taken = taken | {name}
+        columns.append(name)
+    return columns
+
+
+def _sums(labels: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """(B, the largest id + 1): the sum of each band over each id."""
+    size = int(labels.max()) + 2
+    sums = np.zeros((values.shape[2], size))
+    for rows in strips(values):  # so that no copy of a large image is made
+        ids = labels[rows].ravel()
         starts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
         bins = ids[starts].astype(int) + 1  # the first is for pixels in no segment
-        for total, channel in zip(sums, colours.reshape(-1, 3).T, strict=True):
-            total += np.bincount(bins, np.add.reduceat(channel, starts, dtype=int), size)
+        for total, band in zip(sums, values[rows].reshape(len(ids), -1).T, strict=True):
+            with np.errstate(all="ignore"):  # masked pixels may hold anything
+                total += np.bincount(bins, np.add.reduceat(band, starts, dtype=float), size)
     return sums[:, 1:]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dpyseg.analysis.label_files import Label, Labelling, Truth, read_truth
 from dpyseg.analysis.metrics import Overlaps, Scores
+from dpyseg.api.files.sources import path_of
 from dpyseg.api.segmentation import segments_of
 from dpyseg.inference.learning.evidence import learn_evidence
 from dpyseg.inference.learning.examples import Example
@@ -146,7 +147,7 @@ def _read(
 ) -> tuple[Pixels, list[Labelling]]:
     """An image, and the people who labelled any of it."""
     pixels = read_pixels(image)
-    name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {number}"
+    name = pixels.name if path_of(image) else f"image {number}"
     return pixels, read_people(name, pixels.rgb.shape[:2], pixels.mask, truth, void)
 
 

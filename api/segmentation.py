@@ -58,6 +58,7 @@ class Segmentation:
     rgb: np.ndarray | None = None  #: the input's pixels, whose edges enlarged borders follow
     _marking: Marking | None = None
     _picture: Picture | None = None  # with the networks' maps, which `select` uses again
+    _pixels: Pixels | None = None  # with every band at the input's size
 
     @lazy_property
     def labels(self) -> np.ndarray:
@@ -118,8 +119,9 @@ class Segmentation:
 
     @public
     def table(self) -> pd.DataFrame:
-        """A row for each segment: its area, box, centre, mean colour and certainty."""
-        return segment_table(self.fit.data[0], self.assignments, self.labels, self.rgb, self._draws)
+        """A row for each segment: its area, box, centre, mean colour or bands, and certainty."""
+        image = self._pixels if self._pixels and self._pixels.spectral else self.rgb
+        return segment_table(self.fit.data[0], self.assignments, self.labels, image, self._draws)
 
     @public
     def sample(self, count: int, seed: int = 0) -> np.ndarray:
@@ -251,8 +253,8 @@ class Segmentation:
             )
         guided = bool(vocabulary and getattr(vocabulary.superpixels, "pretrained", False))
         with serial_blas():
-            picture = self._picture or Picture.read(Pixels(self.rgb, scene.mask, "image"))
-            return Canvas.of(picture, guided)
+            pixels = self._pixels or Pixels(self.rgb, scene.mask, "image")
+            return Canvas.of(self._picture or Picture.read(pixels), guided)
 
     def __repr__(self) -> str:
         return f"Segmentation({self.count} segments, {self.fit!r})"
@@ -276,7 +278,8 @@ def segment(
     Parameters
     ----------
     image
-        A path, an array, a PIL image, or a tensor with its channels first. It is not modified.
+        A path, an array, a PIL image, a tensor with its channels first, or `Bands`. It is not
+        modified.
     mask
         (H, W). Pixels where it is False, like fully transparent ones, get `NO_SEGMENT` and affect
         nothing.
@@ -325,5 +328,5 @@ def segment(
     with single_threaded():  # one image's matrices are too small to gain from threads
         declared = marking.declared(model) if marking else model
         return Segmentation(
-            fit(declared, data, device=device, seed=seed), pixels.rgb, marking, picture
+            fit(declared, data, device=device, seed=seed), pixels.rgb, marking, picture, pixels
         )

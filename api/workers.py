@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
+from dpyseg.api.files.sources import path_of
 from dpyseg.models.isolation import single_threaded
 from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource
@@ -38,7 +39,7 @@ class Failure(NamedTuple):
 
     def message(self, image: ImageSource, name: str) -> str:
         """One line. An image that is no file is called by its `name`."""
-        if isinstance(image, str | os.PathLike):
+        if path_of(image):
             return self.cause if self.names_image else f"{image}: {self.cause}"
         return f"image {name}: {self.cause.removeprefix('image: ')}"
 

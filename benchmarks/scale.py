@@ -9,6 +9,7 @@ from PIL import Image
 from shared import print_table, run_command, skimage_normalized_cuts, timed
 
 from dpyseg.api.files.finding import find_images
+from dpyseg.api.files.sources import located
 from dpyseg.preprocessing import read_image
 
 
@@ -31,7 +32,7 @@ def main() -> None:
     print(f"scikit-image: {each:.2f} s an image, so {each * len(first):.0f} s for the first folder")
     rows = []
     for folder in options.folders:
-        paths = list(find_images([folder]))
+        paths = [*map(located, find_images([folder]))]
         with tempfile.TemporaryDirectory() as out:
             seconds, megabytes = run_command("discover", folder, "--out", out)
             disk = sum(path.stat().st_size for path in Path(out, "cache").rglob("*.npz"))

@@ -338,38 +338,16 @@ BAD_FILES = {
         "170 mega",
     ),
     "nan": (tiff(np.where(GREY > 200, np.nan, GREY)), "NaN"),
-    "bands": (
-        tiff(np.dstack([GREY] * 6), photometric="minisblack", planarconfig="contig"),
-        "6 channels",
-    ),
 }
 STACK = np.moveaxis(RGB, 2, 0)
 BAD_FILES |= {
-    "two bands": (
-        tiff(RGB[..., :2], photometric="minisblack", extrasamples=[0]),
-        "2 channels .grey, and extra",
-    ),
-    "infrared": (tiff(np.dstack([RGB, GREY]), extrasamples=[0]), "4 channels .RGB, and extra"),
-    "alpha and a band": (tiff(RGB, photometric="minisblack", extrasamples=[2, 0]), "3 channels"),
-    "ome": (
-        tiff(STACK, photometric="minisblack", ome=True, metadata={"axes": "CYX"}),
-        "3 channels .a stack",
-    ),
-    "imagej": (
-        tiff(STACK, photometric="minisblack", imagej=True, metadata={"axes": "CYX"}),
-        "3 channels .a stack",
-    ),
     "slices": (
         tiff(STACK, photometric="minisblack", ome=True, metadata={"axes": "ZYX"}),
-        "3 pages",
+        "volume of 3 pages",
     ),
     "imagej on one page": (
         tiff(STACK, photometric="minisblack", imagej=True, truncate=True, metadata={"axes": "TYX"}),
-        "3 pages",
-    ),
-    "jpeg 2000 bands": (
-        raw(imagecodecs.jpeg2k_encode(np.stack([GREY] * 5), planar=True)),
-        "5 channels",
+        "time series of 3 pages",
     ),
     "mosaic": (retagged(tiff(GREY), PhotometricInterpretation=32803), "CFA is not supported"),
     "compression": (retagged(tiff(GREY), Compression=32809), "THUNDERSCAN is not supported"),
@@ -587,7 +565,12 @@ def test_the_spare_byte_of_a_bmp_is_not_alpha(write, tmp_path):
 WRITERS = (
     {case: write for case, (_, write) in (LOSSLESS | HOLED).items()}
     | NEARLY_EXACT
-    | {case: BAD_FILES[case][0] for case in ("infrared", "ome", "imagej", "imagej on one page")}
+    | {"imagej on one page": BAD_FILES["imagej on one page"][0]}
+    | {"infrared": tiff(np.dstack([RGB, GREY]), extrasamples=[0])}
+    | {
+        kind: tiff(STACK, photometric="minisblack", metadata={"axes": "CYX"}, **{kind: True})
+        for kind in ("ome", "imagej")
+    }
     | {"unmarked thumbnail": pages((RGB[::4, ::4], {}), (RGB, {}))}
 )
 

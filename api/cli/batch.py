@@ -14,10 +14,12 @@ from tqdm import tqdm
 from dpyseg.analysis.pictures import overlay
 from dpyseg.api.files.companions import Companion, Companions, key_with, pair_companions
 from dpyseg.api.files.finding import find_images, name_images
+from dpyseg.api.files.fingerprints import fingerprint
 from dpyseg.api.files.folder import open_folder
-from dpyseg.api.files.hashes import digest_of, unchanged
+from dpyseg.api.files.hashes import content_digest, unchanged
 from dpyseg.api.files.image_results import ImageResult
 from dpyseg.api.files.layout import COVER, Entry
+from dpyseg.api.files.sources import ImageFile, choice_of
 from dpyseg.api.files.writing import say
 from dpyseg.api.workers import Failure, default_jobs, workers
 from dpyseg.preprocessing import ImageError
@@ -38,7 +40,7 @@ class Outcome(NamedTuple):
 
 class Task(NamedTuple):
     name: str
-    path: Path
+    path: ImageFile
     key: str  #: a hash of all but the image that its result depends on
     companions: Mapping[Companions, Companion]  #: those that this image has
 
@@ -68,7 +70,7 @@ class Batch:
             if self.model_digest:
                 folder.take_model(self.model_digest, images)
                 folder.name_classes(self.names)
-            keys = {name: key_with(self.key, paired[path]) for name, path in images.items()}
+            keys = {name: key_with(self._key(path), paired[path]) for name, path in images.items()}
             names = folder.plan(images, keys, lambda name: digest(images[name]))
             tasks = [Task(name, images[name], keys[name], paired[images[name]]) for name in names]
             kept = len(images) - len(names) - len(folder.failed)
@@ -96,10 +98,14 @@ class Batch:
         print(f"{verb} {good} of {len(images)} images into {out}{note}")
         return int(good < len(images))
 
+    def _key(self, image: ImageFile) -> str:
+        """The choice of bands is a setting, so that a mistake in it costs no earlier results."""
+        return fingerprint((self.key, choice)) if (choice := choice_of(image)) else self.key
+
     def _make(self, task: Task) -> ImageResult:
         (name, path, key, companions), started = task, time.perf_counter()
         given = {each.kind: each.load(file) for each, file in companions.items()}
-        with unchanged(path, digest := digest_of(path)):
+        with unchanged(path, digest := content_digest(path), content_digest):
             # A mask is applied in reading, so that what it hides cannot set the range of values.
             pixels = read_pixels(path, given.pop("mask", None))
         scene, grid, entry, files = self.work(pixels, **given)
@@ -108,6 +114,7 @@ class Batch:
             "labels": files["labels"] if "labels" in files else scene.enlarged(grid, pixels.rgb)
         }
         parts |= {"overlay": overlay(scene.rgb, grid), **files}
+        entry |= choice_of(path) | ({"band_names": pixels.band_names} if pixels.spectral else {})
         entry |= {each.kind: str(file.path) for each, file in companions.items()}
         entry |= {"model_digest": self.model_digest} if self.model_digest else {}
         result = ImageResult.of(name, parts, entry | {"digest": digest, "key": key})
@@ -119,7 +126,7 @@ def _check(task: Task) -> None:
         companions.check(task.path, file)
 
 
-def _digest_if_readable(path: Path) -> str | None:
+def _digest_if_readable(path: ImageFile) -> str | None:
     with suppress(ImageError):
-        return digest_of(path)
+        return content_digest(path)
     return None

@@ -31,7 +31,10 @@ class Extras:
             maps = {"boundaries": result.boundary_probability, "uncertainty": result.uncertainty}
             files |= {kind: np.rint(255 * values).astype(np.uint8) for kind, values in maps.items()}
         if self.table:
-            files["table"] = as_csv(result.table().round(DECIMALS), for_sealing=True)
+            table = result.table()
+            # A band can be called red too, and its mean is not rounded.
+            decimals = {k: n for k, n in DECIMALS.items() if k not in table.attrs.get("bands", ())}
+            files["table"] = as_csv(table.round(decimals), for_sealing=True)
         if self.details:
             levels = result.levels(self.details)
             files |= zip(map(level_kind, self.details), levels, strict=True)

@@ -15,6 +15,7 @@ from dpyseg.api.features.learning import learn_features
 from dpyseg.api.files.damage import FormatError
 from dpyseg.api.files.finding import find_images
 from dpyseg.api.files.seals import is_sealed, sealed
+from dpyseg.api.files.sources import located
 from dpyseg.api.files.writing import atomically, check_output, say
 from dpyseg.api.loading import load
 from dpyseg.api.workers import Failure, attempt
@@ -29,7 +30,7 @@ def fit_files(
     inputs: Sequence[Path], out: Path, topics: Sequence[int], method: str, **options: Any
 ) -> int:
     RLDA(tuple(topics))
-    paths = list(find_images(inputs))
+    paths = [*map(located, find_images(inputs))]
     check_output(out, paths, _holds_topics)
     paths = paths[:: -(-len(paths) // MOST_IMAGES)]
     errors: list[ImageError] = []
@@ -54,7 +55,7 @@ def extract_files(
     if not isinstance(extractor, Extractor):
         raise ValueError(f"{model} holds no topics: make one with dpyseg features fit")
     extractor = replace(extractor, step=extractor.step if step is None else step).to(device)
-    paths = list(find_images(inputs))
+    paths = [*map(located, find_images(inputs))]
     check_output(out, [model, *paths], _holds_features)
     rows = {}
     for path in tqdm(paths, unit="image"):

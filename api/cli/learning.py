@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from dpyseg.analysis.label_files import Label
@@ -11,6 +12,7 @@ from dpyseg.api.cli.commands import SUPERPIXELS, model_in
 from dpyseg.api.files.damage import FormatError
 from dpyseg.api.files.finding import find_images, paired_truths
 from dpyseg.api.files.saved_models import save_model
+from dpyseg.api.files.sources import files_in
 from dpyseg.api.files.writing import check_output, say
 from dpyseg.api.fitting import fit
 from dpyseg.api.learning import LabelledImage, labelled_images, refit
@@ -31,7 +33,7 @@ def learn_files(
     seed: int,
 ) -> int:
     first, pairs = model_in(model), paired_truths(find_images(inputs), truth)
-    check_output(out, [*pairs, *pairs.values()], _holds_model)
+    check_output(out, [*chain(*map(files_in, pairs)), *pairs.values()], _holds_model)
     method = SUPERPIXELS[superpixels]()
     labelled = labelled_images(pairs, pairs.values(), method, pretrained, void, seed)
     say(f"learning from {len(labelled)} images")

@@ -32,6 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command == "evaluate":
             return _evaluate(**options)
+        if "stack" in options:
+            options["inputs"] = _inputs(
+                options["inputs"], options.pop("bands"), options.pop("stack")
+            )
         module = import_module(MODULES.get(command, ".commands"), __package__)
         return getattr(module, f"{options.pop('action', command)}_files")(**options)
     except ValueError as error:
@@ -181,7 +185,7 @@ def _add_study(parser: argparse.ArgumentParser) -> None:
 def _add_features(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, dest="action", metavar="ACTION")
     fit = actions.add_parser("fit", help="learn topics from photographs")
-    _add_images(fit)
+    _add_images(fit, bands=False)
     add = fit.add_argument
     add("--out", type=Path, required=True, metavar="MODEL", help="the file to write")
     layers = "for each layer, from the bottom up; default 128 128"
@@ -194,7 +198,7 @@ def _add_features(parser: argparse.ArgumentParser) -> None:
     extract = actions.add_parser("extract", help="write a row of features for each photograph")
     add = extract.add_argument
     add("model", type=Path, help="the file that features fit wrote")
-    _add_images(extract)
+    _add_images(extract, bands=False)
     add("--out", type=Path, required=True, metavar="FILE.npz", help="gets features and paths")
     add("--step", type=int, help="2 is four times as fast, and less accurate; default as saved")
     _add_device(extract)
@@ -218,11 +222,27 @@ def _add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="such as cuda; default %(default)s")
 
 
-def _add_images(parser: argparse.ArgumentParser, out: str | None = None) -> None:
+def _add_images(
+    parser: argparse.ArgumentParser, out: str | None = None, bands: bool = True
+) -> None:
     images = "image files, or folders that are searched with their subfolders"
     parser.add_argument("inputs", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER", help=images)
     if out:
         parser.add_argument("--out", type=Path, required=True, metavar="DIR", help=f"gets {out}")
+    if bands:
+        chosen = (
+            "the bands to use, by number from 1 or by name, as in 2-5,7; all includes one that is "
+            "tagged as alpha; show=4,3,2 names those to show; can be repeated"
+        )
+        parser.add_argument("--bands", action="append", default=[], metavar="LIST", help=chosen)
+        one_scene = "the files given, or those in each folder given, are the bands of one scene"
+        parser.add_argument("--stack", action="store_true", help=one_scene)
+
+
+def _inputs(paths: Sequence[Path], bands: Sequence[str], stack: bool) -> Sequence[Path]:
+    from dpyseg.api.files.sources import Inputs
+
+    return Inputs.of(paths, bands, stack)
 
 
 def _add_preprocessing(parser: argparse.ArgumentParser) -> None:

@@ -18,6 +18,7 @@ from dpyseg.api.discover.cache import NamedImage
 from dpyseg.api.files.folder import REPORT
 from dpyseg.api.files.hashes import unchanged
 from dpyseg.api.files.seals import sealed
+from dpyseg.api.files.sources import choice_of
 from dpyseg.api.files.writing import atomically
 from dpyseg.api.labeller import Labeller
 from dpyseg.api.segmentation_fit import Collection
@@ -81,6 +82,7 @@ class Discovery[L: Labeller = Collection]:
         for item, image in zip(self.items, self.labelled, strict=True):
             shares = {k: row[0] for k, row in image.cover.items() if row[0]}
             images[item.name] = {"input": name_of(item.source), "shares": shares}
+            images[item.name] |= choice_of(item.source)
         found = {"shares": self.shares, "history": self.history, "images": images}
         return {"holds": "categories", **found}
 

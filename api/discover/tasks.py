@@ -11,6 +11,7 @@ from torch import Tensor
 from dpyseg.api.discover.cache import NamedImage, SceneCache
 from dpyseg.api.files.hashes import digest_of, unchanged
 from dpyseg.api.files.image_results import ImageResult
+from dpyseg.api.files.sources import choice_of
 from dpyseg.api.labeller import Classified
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.inference.bounds.categories import SharedFactors
@@ -102,7 +103,8 @@ def label(
         categories = collection.fit_data(data).class_probs()[0].argmax(1).astype(np.uint8)
     found = collection.classified(data, categories)
     if record and not item.assignments:
-        own = {"digest": item.digest, "assignments": categories.tobytes().hex()}
+        own: dict[str, Any] = {"digest": item.digest, "assignments": categories.tobytes().hex()}
+        own |= choice_of(item.source)
         labels = enlarged(data[0], found.grid, item)
         result = ImageResult.of(item.name, {"labels": labels}, own | found.entry() | record)
     areas, image = data[0].graph.areas, structure_of(collection.model, data).images[0]

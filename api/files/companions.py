@@ -10,9 +10,10 @@ from dpyseg.analysis.evaluation import files_by_name
 from dpyseg.api.files.finding import IMAGE_SUFFIXES, apart_from, check_all_paired, paired_by_name
 from dpyseg.api.files.fingerprints import fingerprint
 from dpyseg.api.files.hashes import digest_of, unchanged
-from dpyseg.preprocessing.images.decoding import open_image, orientation_of
+from dpyseg.api.files.sources import ImageFile, located
+from dpyseg.preprocessing.images.decoding import is_tiff, open_image, orientation_of
 from dpyseg.preprocessing.images.raster import ImageError
-from dpyseg.preprocessing.images.reading import read_pixels
+from dpyseg.preprocessing.images.windows import open_scene
 
 
 class Companion(NamedTuple):
@@ -33,16 +34,18 @@ class Companions:
     #: If so, an image may have no file, and it is a file with no image that must be a mistake.
     optional: bool = False
 
-    def files(self, found: Mapping[Path, Path]) -> dict[str, Path]:
+    def files(self, found: Mapping[ImageFile, Path]) -> dict[str, Path]:
         """The files by name, given what `find_images` found."""
-        if all(path.resolve().is_relative_to(self.source.resolve()) for path in found):
+        if all(located(path).resolve().is_relative_to(self.source.resolve()) for path in found):
             raise ValueError(
                 f"--{self.kind} {self.source} holds the images themselves: "
                 "keep its files in a folder of their own"
             )
         return files_by_name(self.source, tuple(IMAGE_SUFFIXES), "images")
 
-    def pair(self, images: Mapping[Path, Path], files: Mapping[str, Path]) -> dict[Path, Companion]:
+    def pair(
+        self, images: Mapping[ImageFile, Path], files: Mapping[str, Path]
+    ) -> dict[ImageFile, Companion]:
         """The file of each image that has one."""
         if not self.source.is_dir():
             return dict.fromkeys(images, Companion(self.source, digest_of(self.source)))
@@ -61,14 +64,14 @@ class Companions:
         with unchanged(*companion):
             return self.read(companion.path)
 
-    def check(self, image: Path, companion: Companion) -> None:
+    def check(self, image: ImageFile, companion: Companion) -> None:
         """Raise `ImageError` if the file cannot be read, or has not the size of its image."""
         size = self.load(companion).shape[:2]
         # Decoding is slow, and a header may mislead, so only the pixels can refuse a file.
-        if size == _size_in_header(image):
+        if isinstance(image, Path) and size == _size_in_header(image):
             return
         try:
-            wanted = read_pixels(image).rgb.shape[:2]
+            wanted = open_scene(image).shape
         except ImageError:  # that costs only this image, when its turn comes
             return
         if size != wanted:
@@ -80,8 +83,8 @@ class Companions:
 
 
 def pair_companions(
-    found: Mapping[Path, Path], kinds: Sequence[Companions]
-) -> tuple[dict[Path, Path], dict[Path, dict[Companions, Companion]]]:
+    found: Mapping[ImageFile, Path], kinds: Sequence[Companions]
+) -> tuple[dict[ImageFile, Path], dict[ImageFile, dict[Companions, Companion]]]:
     """What `find_images` found, without any companions among it, and those of each image."""
     files = {each: each.files(found) for each in kinds}
     images = apart_from(found, (path for own in files.values() for path in own.values()))
@@ -98,7 +101,9 @@ def key_with(key: str, companions: Mapping[Companions, Companion]) -> str:
 
 
 def _size_in_header(path: Path) -> tuple[int, int] | None:
-    with suppress(OSError, ValueError, SyntaxError), open_image(path) as image:
-        turned = orientation_of(image) in (5, 6, 7, 8)
-        return (image.width, image.height) if turned else (image.height, image.width)
+    with suppress(OSError, ValueError, SyntaxError):
+        if not is_tiff(path):  # Pillow logs an error at one with many bands
+            with open_image(path) as image:
+                turned = orientation_of(image) in (5, 6, 7, 8)
+                return (image.width, image.height) if turned else (image.height, image.width)
     return None

@@ -13,20 +13,29 @@ from typing import Any
 from dpyseg.analysis.evaluation import SUFFIXES, files_by_name
 from dpyseg.api.files.image_results import place_of
 from dpyseg.api.files.layout import KINDS, SUBFOLDERS, SUMMARY, Entry
+from dpyseg.api.files.sources import (
+    ImageFile,
+    Inputs,
+    absolute,
+    files_in,
+    is_stack,
+    located,
+    path_of,
+)
 from dpyseg.api.files.writing import record_in, say
+from dpyseg.preprocessing.images.bands import Bands
+from dpyseg.preprocessing.images.decoding import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from dpyseg.preprocessing.images.decoding import open_image
 from dpyseg.preprocessing.images.reading import ImageSource
 
-_FORMATS = "avif bmp gif heic heif hif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
-_REFUSED_FORMATS = "jxl pam pfm"  # found too, so that each gets a line that names its kind
-IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_FORMATS} {_REFUSED_FORMATS}".split())
 
-
-class FoundImages(dict[str, Path]):
+class FoundImages(dict[str, ImageFile]):
     """Files by the names that `name_images` gave them, which need no `check_names`."""
 
 
-def find_images(inputs: Sequence[Path], out: Path | None = None) -> dict[Path, Path]:
+def find_images(
+    inputs: Sequence[str | os.PathLike | Bands], out: Path | None = None
+) -> dict[ImageFile, Path]:
     """The images among files and folders, each with its path within the folder that was given.
 
     The output folder is not searched, and an image among its results is refused. A folder that
@@ -34,17 +43,31 @@ def find_images(inputs: Sequence[Path], out: Path | None = None) -> dict[Path, P
     """
     written = {_real(out / name) for name in SUBFOLDERS} if out else set()
     skipped = written | {_real(out)} if out else written
-    found: dict[Path, tuple[Path, Path]] = {}
+    options = inputs if isinstance(inputs, Inputs) else Inputs.of((), (), stack=False)
+    found: dict[object, tuple[ImageFile, Path]] = {}
     empty = []
-    for given in inputs:
+
+    def check_unwritten(path: Path) -> None:
+        if not written.isdisjoint(_real(path).parents):
+            raise ValueError(f"{path} lies where results are written: choose another --out")
+
+    for given in options.stacks() if options.stack else inputs:
+        if isinstance(given, Bands):
+            for file in files_in(given):
+                check_unwritten(file)
+            # The suffix is for a result's name to lose, in place of the end of "plot.2024".
+            name = Path(located(given).name + ".tif" * given.is_stack)
+            same = _real(located(given)), *map(_real, files_in(given)), given.use, given.show
+            found.setdefault(same, (given, name))
+            continue
+        given = Path(given)
         paths = list(_walk(given, skipped)) if os.path.isdir(given) else [given]
         empty += [] if paths else [f"{given}: no images in this folder"]
         for path in paths:
-            if not written.isdisjoint(_real(path).parents):
-                raise ValueError(f"{path} lies where results are written: choose another --out")
+            check_unwritten(path)
             relative = Path(_real(given).name if os.path.isdir(given) else given.name)
             relative = relative if path == given else path.relative_to(given)
-            found.setdefault(_real(path.parent) / path.name, (path, relative))
+            found.setdefault(_real(path.parent) / path.name, (options.chosen(path), relative))
     if not found:
         raise ValueError(empty[0] if empty else "there must be at least one image")
     for message in empty:
@@ -53,9 +76,9 @@ def find_images(inputs: Sequence[Path], out: Path | None = None) -> dict[Path, P
 
 
 def name_images(
-    found: Mapping[Path, Path],
+    found: Mapping[ImageFile, Path],
     earlier: Mapping[str, Entry] | None = None,
-    digest: Callable[[Path], str | None] = lambda path: None,
+    digest: Callable[[ImageFile], str | None] = lambda path: None,
 ) -> FoundImages:
     """A name for each image's results: its path within the folder, without the suffix.
 
@@ -70,16 +93,18 @@ def name_images(
             related[base.casefold()].append(name)
     spellings = {p: (own.with_suffix("").as_posix(), own.as_posix()) for p, own in found.items()}
 
-    def unmoved(path: Path, entry: Entry) -> bool:
+    def unmoved(path: ImageFile, entry: Entry) -> bool:
         place = place_of(path)
         folder = entry.get("source_folder", place.get("source_folder"))
         return entry.get("source") == place["source"] and folder == place.get("source_folder")
 
-    def moved(path: Path, entry: Entry) -> bool:
+    def moved(path: ImageFile, entry: Entry) -> bool:
         if entry.get("digest", "") != digest(path):
             return False
-        old = entry.get("source", os.path.realpath(path))  # a copy gets results of its own
-        return old == os.path.realpath(path) or digest(Path(old)) != digest(path)
+        here = os.path.realpath(located(path))
+        old = entry.get("source", here)  # a copy gets results of its own
+        original = Bands(entry["band_files"]) if entry.get("band_files") else Path(old)
+        return old == here or digest(original) != digest(path)
 
     taken: set[str] = set()
     for belongs in (moved, unmoved):  # so two photographs that swap folders keep their results
@@ -115,8 +140,9 @@ def named_images(
             check_names(list(named))
     else:
         sources: list[Any] = [images] if isinstance(images, ImageSource) else list(images)
-        if sources and all(isinstance(source, str | os.PathLike) for source in sources):
-            found = apart_from(find_images([Path(source) for source in sources], out), apart)
+        if sources and all(map(path_of, sources)):
+            inputs = images if isinstance(images, Inputs) else sources
+            found = apart_from(find_images(inputs, out), apart)
             if not found:
                 raise ValueError(
                     "the markers are the images themselves: give them their own folder"
@@ -126,13 +152,10 @@ def named_images(
             named = {str(number): source for number, source in enumerate(sources)}
     if not named:
         raise ValueError("there must be at least one image")
-    return {
-        name: Path(s).absolute() if isinstance(s, str | os.PathLike) else s
-        for name, s in named.items()
-    }
+    return {name: absolute(source) for name, source in named.items()}
 
 
-def paired_truths(images: Mapping[Path, Path], truth: Path) -> dict[Path, Path]:
+def paired_truths(images: Mapping[ImageFile, Path], truth: Path) -> dict[ImageFile, Path]:
     """Each image's truth: the file at the same path within its folder, or else of the same name."""
     truths = files_by_name(truth, (*SUFFIXES, ".npy"))
     if not (images := apart_from(images, truths.values())):
@@ -145,21 +168,24 @@ def paired_truths(images: Mapping[Path, Path], truth: Path) -> dict[Path, Path]:
     return pairs
 
 
-def apart_from(images: Mapping[Path, Path], files: Iterable[Path]) -> dict[Path, Path]:
+def apart_from(images: Mapping[ImageFile, Path], files: Iterable[Path]) -> dict[ImageFile, Path]:
     """The images without some files that describe them, which may lie among them."""
     others = set(map(_real, files))
-    return {path: own for path, own in images.items() if _real(path) not in others}
+    for stack in filter(is_stack, images):
+        for file in (file for file in files_in(stack) if _real(file) in others):
+            raise ValueError(f"{file} would be a band of {stack}: keep it in another folder")
+    return {path: own for path, own in images.items() if _real(located(path)) not in others}
 
 
-def paired_by_name(
-    images: Mapping[Path, Path], files: Mapping[str, Path], kind: str
-) -> dict[Path, Path]:
+def paired_by_name[Image](
+    images: Mapping[Image, Path], files: Mapping[str, Path], kind: str
+) -> dict[Image, Path]:
     """The file of each image that has one among those that `files_by_name` found.
 
     It is at the image's path within its folder, or else has its name. As the name of a result may,
     it can keep the image's suffix before its own.
     """
-    owners: dict[Path, Path] = {}
+    owners: dict[Path, Image] = {}
     for path, own in images.items():
         names = own.as_posix(), own.with_suffix("").as_posix(), own.name, own.stem
         found = next((files[name] for name in names if name in files), None)

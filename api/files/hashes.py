@@ -3,25 +3,50 @@
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from dpyseg.api.files.archive import VERSION, read_archive
 from dpyseg.api.files.fingerprints import fingerprint
-from dpyseg.preprocessing.images.raster import ImageError
+from dpyseg.api.files.sources import ImageFile, choice_of, path_of
+from dpyseg.preprocessing.images.bands import Bands
+from dpyseg.preprocessing.images.raster import ImageError, errors_named
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 
 
 def digest_of(image: ImageSource) -> str:
-    """Identifies an image by its content."""
-    if not isinstance(image, str | os.PathLike):
-        pixels = read_pixels(image)
-        mask = b"" if pixels.mask is None else pixels.mask.tobytes()
-        content = repr(pixels.rgb.shape).encode() + pixels.rgb.tobytes() + mask
-        return hashlib.sha256(content).hexdigest()
+    """Identifies an image by its content, and by any choice among its bands."""
+    if isinstance(image, str | os.PathLike):
+        return _file_digest(image)
+    if isinstance(image, Bands) and image.path:
+        content, choice = content_digest(image), choice_of(image)
+        return hashlib.sha256(ascii((content, choice)).encode()).hexdigest() if choice else content
+    pixels = read_pixels(image)
+    mask = b"" if pixels.mask is None else pixels.mask.tobytes()
+    digest = hashlib.sha256(repr(pixels.rgb.shape).encode() + pixels.rgb.tobytes() + mask)
+    if (samples := pixels.samples) is not None:
+        digest.update(f"{samples.dtype} {samples.shape} {pixels.spectral}".encode())
+        for number, row in enumerate(samples):
+            digest.update((row if pixels.mask is None else row[pixels.mask[number]]).tobytes())
+    return digest.hexdigest()
+
+
+def content_digest(image: ImageFile) -> str:
+    """Identifies the files of an image, whichever of their bands are chosen."""
+    if not isinstance(image, Bands):
+        return _file_digest(image)
+    if not image.is_stack:
+        return _file_digest(image.files[0])
+    with errors_named(str(image)):
+        named = [(file.stem, _file_digest(file)) for file in image.files]  # stems name the bands
+    return hashlib.sha256(ascii(named).encode()).hexdigest()
+
+
+def _file_digest(image: str | os.PathLike) -> str:
     try:
         if not stat.S_ISREG(mode := os.stat(image).st_mode):
             if stat.S_ISDIR(mode):
@@ -34,10 +59,12 @@ def digest_of(image: ImageSource) -> str:
 
 
 @contextmanager
-def unchanged(image: ImageSource, digest: str) -> Iterator[None]:
+def unchanged(
+    image: ImageSource, digest: str, identify: Callable[[Any], str] = digest_of
+) -> Iterator[None]:
     """Check afterwards that a file which the block has read still has the expected content."""
     yield
-    if isinstance(image, str | os.PathLike) and digest_of(image) != digest:
+    if path_of(image) and identify(image) != digest:
         raise ImageError(f"{image}: it changed while it was in use")
 
 

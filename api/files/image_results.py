@@ -10,7 +10,9 @@ import numpy as np
 
 from dpyseg.api.files.layout import Entry, is_level, role_of
 from dpyseg.api.files.seals import sealed
+from dpyseg.api.files.sources import files_in, located
 from dpyseg.api.files.writing import encoded
+from dpyseg.preprocessing.images.bands import Bands
 from dpyseg.preprocessing.images.reading import ImageSource, name_of
 
 
@@ -39,8 +41,12 @@ class ImageResult(NamedTuple):
 def place_of(source: ImageSource) -> Entry:
     """Where an image is. Its folder's inode tells that folder from a later one of the same name."""
     place: Entry = {"input": name_of(source)}
-    if isinstance(source, Path):
-        place["source"] = os.path.realpath(source)
+    if isinstance(source, Path) or (isinstance(source, Bands) and source.path):
+        place["source"] = os.path.realpath(located(source))
+        if isinstance(source, Bands) and source.is_stack:
+            # A link's own name is that of its band, so only its folder is resolved.
+            real = (Path(os.path.realpath(file.parent), file.name) for file in files_in(source))
+            place["band_files"] = [*map(str, real)]
         with suppress(OSError):
             place["source_folder"] = os.stat(os.path.dirname(place["source"])).st_ino
     return place

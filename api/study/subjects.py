@@ -9,6 +9,7 @@ from dpyseg.analysis.label_files import Truth
 from dpyseg.api.files.finding import find_images, name_images, named_images, paired_truths
 from dpyseg.api.files.fingerprints import fingerprint
 from dpyseg.api.files.hashes import digest_of
+from dpyseg.api.files.sources import Inputs, absolute, path_of
 from dpyseg.api.study.tasks import Subject
 from dpyseg.preprocessing import Data
 from dpyseg.preprocessing.images.reading import ImageSource
@@ -41,12 +42,12 @@ def subjects_of(images: Images, truths: Truths | None, out: Path | None) -> list
 
 def _from_folder(images: Any, truth: Path, out: Path | None) -> list[Subject]:
     sources: list[Any] = [images] if isinstance(images, ImageSource) else list(images)
-    if isinstance(images, Mapping) or not all(isinstance(s, str | os.PathLike) for s in sources):
+    if isinstance(images, Mapping) or not all(map(path_of, sources)):
         raise ValueError("a folder of truths goes with image files: give others a truth each")
-    found = find_images([Path(source) for source in sources], out)
+    found = find_images(images if isinstance(images, Inputs) else sources, out)
     pairs = paired_truths(found, truth)
     named = name_images({path: found[path] for path in pairs})
-    return [Subject(name, path.absolute(), pairs[path].absolute()) for name, path in named.items()]
+    return [Subject(name, absolute(path), pairs[path].absolute()) for name, path in named.items()]
 
 
 def _absolute(truth: Any) -> Any:
@@ -63,13 +64,13 @@ def identified(subject: Subject) -> tuple[Subject, str]:
     def content(part: Any) -> Any:
         if isinstance(part, list):
             return [*map(content, part)]
-        if isinstance(part, Path):
+        if path_of(part):
             files.append((part, digest_of(part)))
             return files[-1][1]
         return part
 
     source = subject.source
-    if isinstance(source, Data | Path):
+    if isinstance(source, Data) or path_of(source):
         image = source[0] if isinstance(source, Data) else content(source)
     else:
         image = digest_of(source)

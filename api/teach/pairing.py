@@ -10,6 +10,7 @@ from dpyseg.api.discover.cache import NamedImage
 from dpyseg.api.files.finding import IMAGE_SUFFIXES, check_all_paired, named_images, paired_by_name
 from dpyseg.api.files.markers import Legend, MarkerSource
 from dpyseg.api.files.names import Names
+from dpyseg.api.files.sources import is_stack, path_of
 from dpyseg.api.teach.regions import digest_of_ids
 from dpyseg.preprocessing import ImageError
 from dpyseg.preprocessing.images.reading import read_pixels
@@ -57,7 +58,7 @@ def marked_images(
 
 
 def _called(source: Any, otherwise: str) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else otherwise
+    return str(path_of(source) or otherwise)
 
 
 def _by_name(markers: Mapping[Any, MarkerSource], images: list[str]) -> dict[str, MarkerSource]:
@@ -77,7 +78,8 @@ def _by_name(markers: Mapping[Any, MarkerSource], images: list[str]) -> dict[str
 def _by_file(files: Mapping[str, Path], images: Mapping[str, Any]) -> dict[str, MarkerSource]:
     # A name has lost its image's suffix, which the name of a marker file may keep.
     def spelled(name: str, source: Any) -> Path:
-        suffix = source.suffix if isinstance(source, Path) else ".png"
+        path = path_of(source)
+        suffix = path.suffix if path and not is_stack(source) else ".png"
         return Path(name if name.endswith(suffix) else name + suffix)
 
     pairs = paired_by_name(

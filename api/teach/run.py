@@ -16,6 +16,7 @@ from dpyseg.api.discover.session import session
 from dpyseg.api.files.hashes import cache_key
 from dpyseg.api.files.image_results import ImageResult
 from dpyseg.api.files.names import Names
+from dpyseg.api.files.sources import choice_of
 from dpyseg.api.teach.classes import Classes
 from dpyseg.api.teach.pairing import Markers, marked_images
 from dpyseg.api.teach.regions import RegionCache
@@ -181,5 +182,6 @@ def _label(
     if record:
         labels = cache.with_marks(tasks.enlarged(found.scene, found.grid, item), item)
         own = {"digest": item.digest, "marked": item.markers is not None}
+        own |= choice_of(item.source)
         result = ImageResult.of(item.name, {"labels": labels}, own | found.entry() | record)
     return tasks.labelled(found, typicality), result

@@ -10,7 +10,13 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from dpyseg.preprocessing.images import metadata
-from dpyseg.preprocessing.images.deep import CODESTREAM_START, decode_deep, decode_shallow_ids
+from dpyseg.preprocessing.images.deep import (
+    CODESTREAM_START,
+    decode_deep,
+    decode_jpeg2000_bands,
+    decode_shallow_ids,
+    jpeg2000_shape,
+)
 from dpyseg.preprocessing.images.raster import ImageError as ImageError
 from dpyseg.preprocessing.images.raster import (
     Raster,
@@ -23,6 +29,9 @@ from dpyseg.preprocessing.images.tiff import decode_tiff
 
 # Pillow knows more, but hands some of those to other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "HEIF", "PPM", "JPEG2000", "TIFF")
+_SUFFIXES = "avif bmp gif heic heif hif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
+_REFUSED_SUFFIXES = "jxl pam pfm"  # found too, so that each gets a line that names its kind
+IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_SUFFIXES} {_REFUSED_SUFFIXES}".split())
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 JPEG2000_STARTS = (b"\0\0\0\x0cjP  ", CODESTREAM_START)
 UNSUPPORTED_STARTS = {
@@ -35,10 +44,11 @@ UNSUPPORTED_STARTS = {
 FORMATS_WITH_A_PRIMARY_IMAGE = ("MPO", "HEIF")
 
 
-def decode_file(path: str | os.PathLike, as_ids: bool = False) -> Raster:
+def decode_file(path: str | os.PathLike, as_ids: bool = False, many_bands: bool = False) -> Raster:
     """Decode a file, whose content tells its format.
 
     With `as_ids`, as for a label PNG, grey stays one channel and a palette's indices are kept.
+    With `many_bands`, a JPEG 2000 may have more than four. Such a TIFF needs a `TiffStore`.
     """
     path = Path(path)
     start = _start_of(path)
@@ -49,6 +59,12 @@ def decode_file(path: str | os.PathLike, as_ids: bool = False) -> Raster:
     try:
         image = open_image(path)
     except UnidentifiedImageError:
+        if start.startswith(JPEG2000_STARTS):
+            content = path.read_bytes()
+            if (bands := jpeg2000_shape(content)[2]) > 4:
+                if many_bands:
+                    return decode_jpeg2000_bands(content)
+                raise too_many_bands(bands, "the bands of a JPEG 2000") from None
         _refuse_by_kind(path, start)
         raise
     try:
@@ -58,6 +74,10 @@ def decode_file(path: str | os.PathLike, as_ids: bool = False) -> Raster:
             raise
     # A PNG's metadata can also follow its pixels.
     return _decode_and_close(_open_without_metadata(path), path, as_ids)
+
+
+def is_tiff(path: Path) -> bool:
+    return _start_of(path).startswith(TIFF_STARTS)
 
 
 def open_image(path: str | os.PathLike) -> ImageFile.ImageFile:
@@ -74,15 +94,16 @@ def open_image(path: str | os.PathLike) -> ImageFile.ImageFile:
 def decode_image(image: Image.Image, as_ids: bool = False) -> Raster:
     check_size(image.height, image.width)
     image.load()  # some formats turn themselves as they load, and then drop the tag
-    orientation, known = orientation_of(image), None
+    orientation, known, is_grey = orientation_of(image), None, False
     # `convert` would clip deep grey to white.
     if image.mode.startswith(("I", "F")) or (as_ids and image.mode == "L"):
         if "transparency" in image.info:
             known = np.asarray(image) != image.info["transparency"]
     elif not (as_ids and image.mode == "P"):
+        is_grey = image.mode in ("1", "L", "LA")
         mode = "RGBA" if image.has_transparency_data else "RGB"
         image = image if image.mode == mode else image.convert(mode)
-    return Raster(np.atleast_3d(np.asarray(image)), known).upright(orientation)
+    return Raster(np.atleast_3d(np.asarray(image)), known, is_grey=is_grey).upright(orientation)
 
 
 def _decode_and_close(image: ImageFile.ImageFile, path: Path, as_ids: bool) -> Raster:
@@ -153,7 +174,3 @@ def _refuse_by_kind(path: Path, start: bytes) -> None:
             begins_frame = marker in (0xC0, 0xC1, 0xC2, 0xC3) and len(segment) > 4
             if begins_frame and segment[4] != 8:
                 raise unsupported(f"{segment[4]}-bit JPEG")
-    if start.startswith(JPEG2000_STARTS):
-        bands = int.from_bytes(path.read_bytes().partition(CODESTREAM_START)[2][36:38])
-        if bands > 4:
-            raise too_many_bands(bands, "the bands of a JPEG 2000")

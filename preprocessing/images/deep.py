@@ -10,7 +10,7 @@ from PIL import Image, ImageFile
 
 from dpyseg.preprocessing.images.levels import rescaled
 from dpyseg.preprocessing.images.metadata import without_metadata
-from dpyseg.preprocessing.images.raster import ImageError, Raster
+from dpyseg.preprocessing.images.raster import ImageError, Raster, check_bands, check_size
 
 CODESTREAM_START = b"\xff\x4f\xff\x51"  # of JPEG 2000, which gives the bands and depth after it
 HEADER_BYTES = 2**16
@@ -59,13 +59,33 @@ def _jpeg2000(image: ImageFile.ImageFile, path: Path) -> Raster | None:
     signed, last_bit = divmod(content[content.index(CODESTREAM_START) + 42], 128)
     bits = last_bit + 1
     pillow_is_exact = not signed and (bits == 8 or (image.mode == "I;16" and bits <= 16))
+    if pillow_is_exact and 8 < bits < 16:  # it shifts the values up to the top of their type
+        return Raster(np.atleast_3d(np.asarray(image)), gain=2 ** (16 - bits))
     if pillow_is_exact or image.mode in ("P", "PA", "CMYK"):
         return None
     try:
         samples = np.atleast_3d(imagecodecs.jpeg2k_decode(content))
     except NotImplementedError:  # only Pillow reads bands that differ in size or depth
         return None
-    return Raster(samples if signed or bits > 16 else rescaled(samples, 2**bits - 1))
+    if signed or bits > 16:
+        return Raster(samples)
+    gain = 65535 / (2**bits - 1) if bits > 8 else 1
+    return Raster(rescaled(samples, 2**bits - 1), gain=gain)
+
+
+def jpeg2000_shape(content: bytes) -> tuple[int, int, int]:
+    """Height, width and bands, which are 0 if the file ends before them."""
+    header = content.partition(CODESTREAM_START)[2][:38].ljust(38, b"\0")
+    right, bottom, left, top, bands = struct.unpack(">4x4I16xH", header)
+    return bottom - top, right - left, bands
+
+
+def decode_jpeg2000_bands(content: bytes) -> Raster:
+    """A file with more than four bands, which Pillow declines."""
+    shape = jpeg2000_shape(content)
+    check_bands(shape[2])
+    check_size(*shape)
+    return Raster(imagecodecs.jpeg2k_decode(content, planar=False))
 
 
 def _pnm(image: ImageFile.ImageFile, path: Path) -> Raster | None:

@@ -4,6 +4,7 @@ import numpy as np
 
 from dpyseg.preprocessing.images.outliers import picture_extremes
 from dpyseg.preprocessing.images.raster import ImageError
+from dpyseg.preprocessing.images.stores import strips
 
 DEPTHS = (10, 12, 14, 16)  # the bits that scanners and cameras fill
 
@@ -12,27 +13,41 @@ def to_bytes(
     pixels: np.ndarray, mask: np.ndarray | None = None, inverted: bool = False
 ) -> np.ndarray:
     """(H, W, channels) uint8, in a range that is inferred from the values inside the mask."""
+    return between(pixels, *black_and_white(pixels, mask, inverted))
+
+
+def between(pixels: np.ndarray, black: float, white: float) -> np.ndarray:
+    """Bytes, given the range from `black_and_white`."""
+    if pixels.dtype == np.uint8 and {black, white} == {0, 255}:
+        return 255 - pixels if black else pixels
+    return _scaled(pixels, black, white, np.uint8)
+
+
+def black_and_white(
+    pixels: np.ndarray, mask: np.ndarray | None, inverted: bool
+) -> tuple[float, float]:
+    """The values that become 0 and 255."""
     if pixels.dtype == np.uint8:
-        return 255 - pixels if inverted else pixels
+        return (255, 0) if inverted else (0, 255)
     shown = pixels if mask is None else pixels[mask]
-    least, most = picture_extremes(pixels, mask, shown, *_extremes(shown))
+    least, most = picture_extremes(pixels, mask, shown, *extremes(shown))
     black, white = _range(least, most)
     if 1.5 < most < 64 and (shown % 1).any():  # standardised, and not a very dark 0-255
         white = most
     elif inverted:  # 12 bits may have been subtracted from 4095 or from 65535
         mirror = black + white
         white, black = (mirror - end for end in _range(mirror - most, mirror - least))
-    return _scaled(pixels, *((white, black) if inverted else (black, white)), np.uint8)
+    return (white, black) if inverted else (black, white)
 
 
-def alpha_to_bytes(alpha: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+def alpha_to_bytes(alpha: np.ndarray) -> np.ndarray:
     """Unlike colours, opacities that hardly vary are not stretched."""
-    return alpha if alpha.dtype == np.uint8 else _scaled(alpha, 0, _opaque(alpha, mask), np.uint8)
+    return between(alpha, 0, opaque_value(alpha, None))
 
 
-def unpremultiplied(colours: np.ndarray, alpha: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+def unpremultiplied(colours: np.ndarray, alpha: np.ndarray, opaque: float | None) -> np.ndarray:
     """The colours as they were before they were multiplied by their (H, W, 1) alpha."""
-    opacity = alpha.astype(np.float32) / _opaque(alpha, mask)
+    opacity = alpha.astype(np.float32) / (opaque or opaque_value(alpha, None))
     gain = 1 / np.where(opacity > 0, opacity, 1)
     straight = colours * gain
     if colours.dtype.kind == "f":
@@ -49,25 +64,24 @@ def rescaled(samples: np.ndarray, white: int) -> np.ndarray:
 
 def _scaled(pixels: np.ndarray, black: float, white: float, dtype: type[np.integer]) -> np.ndarray:
     result, top = np.empty(pixels.shape, dtype), np.iinfo(dtype).max
-    rows = max(2**20 // pixels[0].size, 1)  # in strips, to keep a large image's memory down
-    for first in range(0, len(pixels), rows):
-        strip = np.nan_to_num(pixels[first : first + rows].astype(float))
+    for rows in strips(pixels):
+        strip = np.nan_to_num(pixels[rows].astype(float))
         strip = strip.clip(min(black, white), max(black, white))
-        result[first : first + rows] = np.rint((strip - black) * (top / (white - black)))
+        result[rows] = np.rint((strip - black) * (top / (white - black)))
     return result
 
 
-def _extremes(values: np.ndarray) -> tuple[float, float]:
+def extremes(values: np.ndarray) -> tuple[float, float]:
     least, most = float(values.min()), float(values.max())
     if not np.isfinite([least, most]).all():
         raise ImageError("some pixels are NaN or infinite")
     return least, most
 
 
-def _opaque(alpha: np.ndarray, mask: np.ndarray | None) -> float:
+def opaque_value(alpha: np.ndarray, mask: np.ndarray | None) -> float:
     if alpha.dtype == np.uint8:
         return 255
-    return _white(_extremes(alpha if mask is None else alpha[mask])[1])
+    return _white(extremes(alpha if mask is None else alpha[mask])[1])
 
 
 def _white(most: float) -> float:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from PIL import Image, ImageFile
 
+from dpyseg.preprocessing.images.arrays import DecodedStore
 from dpyseg.preprocessing.images.decoding import (
     decode_file,
     decode_image,
@@ -16,20 +17,21 @@ from dpyseg.preprocessing.images.decoding import (
     orientation_of,
 )
 from dpyseg.preprocessing.images.deep import DECODERS
-from dpyseg.preprocessing.images.raster import Raster, check_size
-from dpyseg.preprocessing.images.tiff import decode_tiff
+from dpyseg.preprocessing.images.raster import check_size
+from dpyseg.preprocessing.images.stores import Store
+from dpyseg.preprocessing.images.tiff import TiffStore
 
 
-def decode_opened(image: Image.Image) -> Raster:
+def store_of_opened(image: Image.Image) -> Store:
     """The same values whether or not the image has been loaded. Changes made to it are kept."""
     check_size(image.height, image.width)
     if isinstance(image, ImageFile.ImageFile) and image.format in ("TIFF", *DECODERS):
         path = Path(os.fsdecode(image.filename))
         if os.path.isfile(path) and _is_unchanged(image, path):
             if image.format == "TIFF":
-                return decode_tiff(path, image.tell())
-            return decode_file(path)
-    return decode_image(image)
+                return TiffStore.open(path, image.tell())
+            return DecodedStore(decode_file(path))
+    return DecodedStore(decode_image(image))
 
 
 def _is_unchanged(image: ImageFile.ImageFile, path: Path) -> bool:

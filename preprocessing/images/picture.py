@@ -1,6 +1,6 @@
 """An image at the size at which it is worked on, and the maps derived from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from PIL import Image
@@ -14,6 +14,7 @@ from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import bounds, filled, stretch
 from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
+from dpyseg.preprocessing.images.shrinking import shrunk_shape, working_bands
 
 WORKING_PIXELS = 481 * 321  # the scale at which the contour network was trained
 
@@ -28,19 +29,24 @@ class Picture:
     #: At the input's size, False where there is nothing to segment. `rgb` spans its bounds.
     mask: np.ndarray | None = None
     inside: np.ndarray | None = None  #: (h, w): that mask at the working size
+    spectral: bool = False  #: it is neither grey nor colour, so `rgb` only shows it
+    #: (B,): what was subtracted from `bands`. It is 0 unless float32 would flatten a band.
+    offsets: np.ndarray | float = 0.0
+    _bands: np.ndarray | None = field(default=None, repr=False)  # None if `rgb` says everything
+    _is_grey: bool = field(default=False, repr=False)
     _patches: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False, repr=False)
     _maps: dict[int, Maps] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def read(cls, source: ImageSource) -> Picture:
-        """Read an image, and shrink it to about `WORKING_PIXELS` if it is larger."""
-        pixels = read_pixels(source)
-        window = bounds(pixels.mask)
-        image, inside = Image.fromarray(pixels.rgb[window]), None
-        zoom = min(1.0, (WORKING_PIXELS / (image.height * image.width)) ** 0.5)
-        width, height = (min(max(1, round(n * zoom)), WORKING_PIXELS) for n in image.size)
-        if pixels.mask is not None and not pixels.mask[window].all():
-            alpha = Image.fromarray(pixels.mask[window] * np.uint8(255))
+    def read(cls, source: ImageSource, pixels: int | None = WORKING_PIXELS) -> Picture:
+        """Read an image, and shrink it to about so many pixels if it is larger. None keeps all."""
+        whole = read_pixels(source)
+        window = bounds(whole.mask)
+        image, inside = Image.fromarray(whole.rgb[window]), None
+        height, width = shrunk_shape((image.height, image.width), pixels)
+        mask = None if whole.mask is None or whole.mask[window].all() else whole.mask[window]
+        if mask is not None:
+            alpha = Image.fromarray(mask * np.uint8(255))
             image.putalpha(alpha)
             inside = (
                 np.asarray(alpha.convert("F").resize((width, height), Image.Resampling.BOX)) > 0
@@ -48,8 +54,23 @@ class Picture:
         rgb = np.array(image.resize((width, height), Image.Resampling.LANCZOS, reducing_gap=3))
         if inside is not None:  # filled from inside, the mask's edge is no contour
             rgb = filled(rgb[..., :3], rgb[..., 3] >= min(128, rgb[..., 3].max()))
-        size = pixels.rgb.shape[0], pixels.rgb.shape[1]
-        return cls(np.ascontiguousarray(rgb), size, pixels.name, pixels.mask, inside)
+        size = whole.rgb.shape[0], whole.rgb.shape[1]
+        picture = cls(np.ascontiguousarray(rgb), size, whole.name, whole.mask, inside)
+        if whole.samples is None:
+            return replace(picture, _is_grey=len(whole.band_names) == 1)
+        # At once, since waiting until they are needed would keep the full-size values alive.
+        bands, offsets = working_bands(whole.samples[window], mask, (height, width))
+        return replace(picture, spectral=whole.spectral, offsets=offsets, _bands=bands)
+
+    @property
+    def bands(self) -> np.ndarray:
+        """(h, w, B) float32: the measurements in the file's units, finite, and filled as `rgb` is.
+
+        8-bit grey has one band, and 8-bit colour three. Both are those of `rgb`.
+        """
+        if self._bands is not None:
+            return self._bands
+        return self.rgb[..., : 1 if self._is_grey else 3].astype(np.float32)
 
     def masked(self, graph: Graph) -> Graph:
         """What the mask leaves of some superpixels."""

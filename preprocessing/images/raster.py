@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from PIL import UnidentifiedImageError
 
 MAX_PIXELS = 170_000_000
+MAX_BANDS = 1024
+MAX_VALUES = 10**9  # pixels times bands, in memory at once
+#: What each EXIF orientation needs, in this order. The first of these needs nothing else.
+TRANSPOSED, FLIPPED_ROWS, FLIPPED_COLUMNS = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)
 
 
 class ImageError(ValueError):
@@ -18,26 +23,48 @@ class ImageError(ValueError):
 class Raster:
     """An image's values at their full depth, and what its file says about them."""
 
-    samples: np.ndarray  #: (H, W, 1 to 4): grey or RGB, and then any alpha
+    samples: np.ndarray  #: (H, W, bands). From `decode_file`, grey or RGB and then any alpha
     known: np.ndarray | None = None  #: (H, W), False where there is no data
     inverted: bool = False  #: the least value is white
     premultiplied: bool = False  #: the colours have been multiplied by alpha
+    is_grey: bool = False  #: red, green and blue are copies of the file's one band
+    gain: float = 1  #: by which the file's values have been multiplied, to fill their type
 
     def upright(self, orientation: object) -> Raster:
         """Undo an EXIF orientation. A value that is not one changes nothing."""
 
         def turned(grid: np.ndarray) -> np.ndarray:
-            grid = grid.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else grid
-            grid = grid[::-1] if orientation in (3, 4, 7, 8) else grid
-            return grid[:, ::-1] if orientation in (2, 3, 6, 7) else grid
+            grid = grid.swapaxes(0, 1) if orientation in TRANSPOSED else grid
+            grid = grid[::-1] if orientation in FLIPPED_ROWS else grid
+            return grid[:, ::-1] if orientation in FLIPPED_COLUMNS else grid
 
         known = None if self.known is None else turned(self.known)
         return replace(self, samples=turned(self.samples), known=known)
 
 
-def check_size(height: int, width: int) -> None:
+def common_mask(*masks: np.ndarray | None) -> np.ndarray | None:
+    """Where all of them are True. None stands for a mask that is True everywhere."""
+    given = [mask for mask in masks if mask is not None]
+    mask = np.ascontiguousarray(reduce(np.logical_and, given)) if given else None
+    return None if mask is None or mask.all() else mask
+
+
+def check_bands(count: int) -> None:
+    if count > MAX_BANDS:
+        raise ImageError(
+            f"{count:,} bands are over the limit of {MAX_BANDS:,}: "
+            "choose some with --bands or dpyseg.Bands"
+        )
+
+
+def check_size(height: int, width: int, bands: int = 1) -> None:
     if height * width > MAX_PIXELS:
         raise ImageError(f"{width}×{height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
+    if height * width * bands > MAX_VALUES:
+        raise ImageError(
+            f"{width}×{height} with {bands} bands is over the limit of {MAX_VALUES // 10**6:,} "
+            "million values: use fewer bands, or a part of the image"
+        )
 
 
 def check_single(pages: int) -> None:
@@ -52,7 +79,7 @@ def unsupported(kind: str) -> ImageError:
 
 def too_many_bands(count: int, layout: str) -> ImageError:
     return ImageError(
-        f"it has {count} channels ({layout}), and only grey or RGB can be used: "
+        f"it has {count} channels ({layout}), where only grey or RGB can be used: "
         "save one band, or three as RGB"
     )
 

@@ -1,18 +1,23 @@
-"""The one place where files, arrays, tensors and PIL images become RGB pixels."""
+"""The one place where files, arrays, tensors and PIL images become pixels."""
 
 import os
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from dpyseg.preprocessing.images.decoding import decode_file
-from dpyseg.preprocessing.images.levels import alpha_to_bytes, to_bytes, unpremultiplied
-from dpyseg.preprocessing.images.opened import decode_opened
+from dpyseg.preprocessing.images.assembly import Assembly, Values
+from dpyseg.preprocessing.images.bands import Bands
+from dpyseg.preprocessing.images.display import FalseColours, OwnColours
+from dpyseg.preprocessing.images.levels import between, extremes, opaque_value, unpremultiplied
+from dpyseg.preprocessing.images.nodata import NoData
 from dpyseg.preprocessing.images.raster import ImageError as ImageError
-from dpyseg.preprocessing.images.raster import Raster, check_size, errors_named
+from dpyseg.preprocessing.images.raster import common_mask, errors_named
+from dpyseg.preprocessing.images.stores import cut, strips
+
+NOTHING_LEFT = "every pixel is transparent or masked"
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,20 +27,37 @@ class Pixels:
     rgb: np.ndarray  #: (H, W, 3) uint8, upright, and white outside the mask
     mask: np.ndarray | None  #: (H, W), False where there is nothing to segment
     name: str
+    #: (H, W, B): the measurements in their own type, without alpha, and unspecified outside the
+    #: mask. A band that is missing everywhere is 0. None if `rgb` says everything.
+    samples: np.ndarray | None = None
+    spectral: bool = False  #: it is neither grey nor colour, so `rgb` only shows it
+    band_names: tuple[str, ...] = ()  #: from the file, or else their numbers in it
 
 
-ImageSource = str | os.PathLike | np.ndarray | Image.Image | Tensor | Pixels
+ImageSource = str | os.PathLike | np.ndarray | Image.Image | Tensor | Bands | Pixels
+
+
+class Calibration(NamedTuple):
+    """What is inferred from an image's values, and must be the same for all its windows."""
+
+    rules: tuple[NoData, ...]
+    opaque: float | None  #: the greatest alpha, if it matters
+    display: OwnColours | FalseColours
 
 
 def name_of(source: ImageSource) -> str:
     """How messages refer to an image."""
     if isinstance(source, Pixels):
         return source.name
+    if isinstance(source, Bands):
+        return str(source)
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "image"
 
 
 def read_image(source: ImageSource) -> np.ndarray:
     """Return an upright (H, W, 3) uint8 image. Transparent pixels are shown over white.
+
+    Of an image that is neither grey nor colour, this is the picture that overlays show.
 
     Examples
     --------
@@ -48,75 +70,111 @@ def read_image(source: ImageSource) -> np.ndarray:
 
 def read_pixels(source: ImageSource, mask: np.ndarray | Tensor | None = None) -> Pixels:
     """Read an image. Pixels that are transparent, nodata or False in `mask` are left out."""
-    if isinstance(source, Pixels) and mask is None:
-        return source
-    if not isinstance(source, ImageSource):
-        raise TypeError(f"expected one path, array, tensor or PIL image, not {type(source)}")
-    with errors_named(name_of(source)):
-        return Pixels(*_flattened(_decoded(source), mask), name_of(source))
-
-
-def _decoded(source: ImageSource) -> Raster:
-    if isinstance(source, str | os.PathLike):
-        return decode_file(source)
-    if isinstance(source, Image.Image):
-        return decode_opened(source)
     if isinstance(source, Pixels):
-        return Raster(source.rgb, source.mask)
-    if isinstance(source, Tensor):
-        if source.ndim not in (2, 3):
-            raise ImageError(f"expected shape (H, W) or (1 to 4, H, W), not {tuple(source.shape)}")
-        tensor = source.detach().cpu()
-        tensor = tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
-        source = (
-            tensor.permute(1, 2, 0) if tensor.ndim == 3 and len(tensor) <= 4 else tensor
-        ).numpy()
-    check_size(*_channels_last(source).shape[:2])
-    known = None
-    if isinstance(source, np.ma.MaskedArray):
-        known = np.atleast_3d(np.ma.getmaskarray(source)).sum(2) == 0
-    # A copy, because the caller may change theirs while a result still needs it.
-    return Raster(np.atleast_3d(np.array(source)), known)
+        return source if mask is None else _masked(source, mask)
+    assembly = open_assembly(source)
+    with errors_named(name := name_of(source)):
+        rows, columns = map(np.arange, assembly.shape)
+        found = read_part(assembly, name, rows, columns, checked_mask(mask, assembly.shape))
+        if found is None:
+            raise ImageError(NOTHING_LEFT)
+        return found[0]
 
 
-def _channels_last(pixels: np.ndarray) -> np.ndarray:
-    if pixels.ndim == 3 and pixels.shape[2] > 4:
-        raise ImageError(
-            f"the shape {pixels.shape} is ambiguous: it could be a stack of images, or have its "
-            "channels first. Give (H, W) or (H, W, 1 to 4)"
+def open_assembly(source: ImageSource) -> Assembly:
+    if not isinstance(source, ImageSource) or isinstance(source, Pixels):
+        advice = ". For files that are one scene, give dpyseg.Bands(files)"
+        raise TypeError(
+            f"expected one path, array, tensor or PIL image, not {type(source)}"
+            + advice * isinstance(source, list | tuple)
         )
-    if pixels.ndim not in (2, 3) or pixels.size == 0:
-        raise ImageError(f"expected shape (H, W) or (H, W, 1 to 4), not {pixels.shape}")
-    if pixels.dtype.kind not in "buif":
-        raise ImageError(f"pixels must be numbers, not {pixels.dtype}")
-    return np.atleast_3d(pixels)
+    with errors_named(name_of(source)):
+        if isinstance(source, Bands):
+            return Assembly.open(source, trust_layout=True)
+        if (whole := Bands(source)).is_stack:
+            raise ImageError(
+                "it is a folder: if its files are one scene, give dpyseg.Bands(folder)"
+            )
+        return Assembly.open(whole, trust_layout=False)
 
 
-def _flattened(
-    raster: Raster, given: np.ndarray | Tensor | None
-) -> tuple[np.ndarray, np.ndarray | None]:
-    samples = _channels_last(raster.samples)
-    bands = 3 if samples.shape[2] > 2 else 1
-    colours, alpha = samples[..., :bands], samples[..., bands:]
-    masks = [] if raster.known is None else [raster.known]
-    if given is not None:
-        masks.append(np.asarray(given.cpu() if isinstance(given, Tensor) else given) != 0)
-        if masks[-1].shape != samples.shape[:2]:
-            raise ImageError(f"mask must have the shape {samples.shape[:2]}, not {masks[-1].shape}")
-    if alpha.size:
-        masks.append(alpha[..., 0] != 0)
-    mask = np.ascontiguousarray(reduce(np.logical_and, masks)) if masks else None
+def checked_mask(given: np.ndarray | Tensor | None, shape: tuple[int, ...]) -> np.ndarray | None:
+    if given is None:
+        return None
+    mask = np.asarray(given.cpu() if isinstance(given, Tensor) else given) != 0
+    if mask.shape != shape:
+        raise ImageError(f"mask must have the shape {shape}, not {mask.shape}")
+    return mask
+
+
+def read_part(
+    assembly: Assembly,
+    name: str,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    given: np.ndarray | None,
+    calibration: Calibration | None = None,
+) -> tuple[Pixels, Calibration] | None:
+    """The pixels at some rows and columns, or None if they or the whole `given` mask hide them all.
+
+    Without a calibration, one is inferred from these pixels.
+    """
+    values = assembly.read(rows, columns, calibration.rules if calibration else None)
+    mask = common_mask(values.mask, None if given is None else cut(given, rows, columns))
     if mask is not None and not mask.any():
-        raise ImageError("every pixel is transparent or masked")
-    mask = None if mask is None or mask.all() else mask
-    if raster.premultiplied:
-        colours = unpremultiplied(colours, alpha, mask)
-    rgb = to_bytes(colours, mask, raster.inverted)
-    rgb = np.ascontiguousarray(rgb if bands == 3 else rgb.repeat(3, 2))
-    if alpha.size or mask is not None:
-        opacity = alpha_to_bytes(alpha, mask)[..., 0] if alpha.size else np.uint8(255)
-        white = Image.new("RGB", (rgb.shape[1], rgb.shape[0]), "white")
-        cover = Image.fromarray(opacity * (True if mask is None else mask))
-        white.paste(Image.fromarray(rgb), mask=cover)
-        rgb = np.asarray(white)
-    return rgb, mask
+        return None
+    bands, alpha, header = values.bands, values.alpha, assembly.parts[0].store.header
+    opaque = calibration.opaque if calibration else None
+    if alpha is not None and (header.premultiplied or not assembly.spectral):
+        opaque = opaque or opaque_value(alpha, mask)
+        bands = unpremultiplied(bands, alpha, opaque) if header.premultiplied else bands
+    if bands.dtype.kind == "f" and not assembly.spectral and (calibration or assembly.shown):
+        extremes(bands if mask is None else bands[mask])  # refuses NaN, as inferring a range does
+    calibration = calibration or Calibration(
+        values.rules, opaque, _display(assembly, values._replace(bands=bands, mask=mask))
+    )
+    opacity = None
+    if alpha is not None and opaque and not assembly.spectral:
+        opacity = between(alpha, 0, opaque)[..., 0]
+    rgb = over_white(calibration.display(bands), mask, opacity)
+    samples = None
+    if assembly.spectral or assembly.shown or bands.dtype != np.uint8:
+        samples = _as_stored(bands[..., : len(assembly.names)], assembly.gains)
+    return Pixels(rgb, mask, name, samples, assembly.spectral, assembly.names), calibration
+
+
+def over_white(
+    rgb: np.ndarray, mask: np.ndarray | None, opacity: np.ndarray | None = None
+) -> np.ndarray:
+    if mask is None and opacity is None:
+        return rgb
+    cover = (np.uint8(255) if opacity is None else opacity) * (True if mask is None else mask)
+    white = Image.new("RGB", (rgb.shape[1], rgb.shape[0]), "white")
+    white.paste(Image.fromarray(rgb), mask=Image.fromarray(cover))
+    return np.asarray(white)
+
+
+def _display(assembly: Assembly, values: Values) -> OwnColours | FalseColours:
+    if assembly.shown:
+        return FalseColours.of_bands(values.bands, values.mask, assembly.shown)
+    if assembly.own_colours:
+        inverted = assembly.parts[0].store.header.inverted
+        return OwnColours.of(values.bands, values.mask, assembly.own_colours, inverted)
+    return FalseColours.of_components(values.bands, values.mask)
+
+
+def _as_stored(samples: np.ndarray, gains: np.ndarray) -> np.ndarray:
+    if (gains == 1).all():
+        return samples
+    stored = np.empty_like(samples)
+    for rows in strips(samples):
+        stored[rows] = np.where(gains == 1, samples[rows], np.rint(samples[rows] / gains))
+    return stored
+
+
+def _masked(pixels: Pixels, given: np.ndarray | Tensor) -> Pixels:
+    with errors_named(pixels.name):
+        mask = common_mask(pixels.mask, checked_mask(given, pixels.rgb.shape[:2]))
+        if mask is not None and not mask.any():
+            raise ImageError(NOTHING_LEFT)
+    return replace(pixels, rgb=over_white(pixels.rgb, mask), mask=mask)

@@ -1,25 +1,31 @@
-"""TIFF files: which page is the image, what its bands mean, and where it has no data."""
+"""TIFF files as stores: what their bands mean, and where they have no data."""
 
 import math
 import struct
-from itertools import takewhile
+from dataclasses import dataclass
 from pathlib import Path
 
 import imagecodecs
 import numpy as np
 from PIL import Image
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffFileError, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
-from dpyseg.preprocessing.images.enlarging import stretch
 from dpyseg.preprocessing.images.levels import alpha_to_bytes, rescaled
+from dpyseg.preprocessing.images.nodata import known_in
 from dpyseg.preprocessing.images.raster import (
+    FLIPPED_COLUMNS,
+    FLIPPED_ROWS,
+    TRANSPOSED,
     ImageError,
     Raster,
-    check_single,
     check_size,
+    common_mask,
     too_many_bands,
     unsupported,
 )
+from dpyseg.preprocessing.images.stores import Header, cut
+from dpyseg.preprocessing.images.tiff_pages import Pages, band_names, find_pages
+from dpyseg.preprocessing.images.tiff_tiles import check_readable, chunk_of, read_page
 
 #: The colour spaces that can be read, each with its name and its number of bands.
 SPACES: dict[int, tuple[str, int]] = {
@@ -34,141 +40,156 @@ SPACES: dict[int, tuple[str, int]] = {
 }
 ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 GDAL_NODATA = 42113
+FIRST_BAND = np.zeros(1, int)
 
 
-def decode_tiff(path: Path, frame: int | None = None) -> Raster:
-    """The file's one image, or the page at which a PIL image stands.
+@dataclass(frozen=True, eq=False)
+class TiffStore:
+    """A file's header. The file is open only while it is read, so this can be pickled."""
 
-    Pillow opens every file at frame 0, so that frame means the first page only in a series of them.
-    """
-    with TiffFile(path) as file:
-        families = [_with_sub_pages(page.aspage()) for page in file.pages]
-        page = families[frame][0] if frame else _image_page(file, families, frame == 0)
-        space, bands = _colour_space(page)
-        samples = _ycbcr_as_rgb(page, path) if space == "YCbCr" else _samples(page)
-        colours, alpha = samples[..., :bands], samples[..., bands:]
-        known = _unmasked(page, _masks(page, families)) & ~_nodata(page, colours)
-        if space in ("palette", "CMYK", "Lab"):
-            samples = _as_rgb(page, space, colours)
-            if alpha.size:
-                samples = np.dstack([samples, alpha_to_bytes(_filling_type(page, alpha))])
+    path: Path
+    header: Header
+    pages: Pages
+    orientation: object
+    #: The colour space of values that are converted as they are read, or "" if they are not.
+    converted: str
+
+    @classmethod
+    def open(cls, path: Path, frame: int | None = None) -> TiffStore:
+        """The file's one image, or the page at which a PIL image stands."""
+        with TiffFile(path) as file:
+            pages = find_pages(file, frame)
+            page = pages.planes[0].page(file)
+            space, alphas = _colour_space(page) if pages.each == "image" else ("", ())
+            check_readable(page)
+            shape, chunk = (page.imagelength, page.imagewidth), chunk_of(page)
+            count = len(pages.planes) * page.samplesperpixel
+            if pages.each == "row":
+                count, shape = page.imagewidth, (len(pages.planes), page.imagelength)
+                chunk = 1, page.imagelength
+            becomes_rgb = space not in ("", "grey", "RGB")
+            if becomes_rgb:
+                count, alphas = 3 + len(alphas), (3,) * len(alphas)
+            converted = space if becomes_rgb or _is_shallow(page) else ""
+            orientation = page.tags.valueof("Orientation")
+            header = Header(
+                shape[::-1] if orientation in TRANSPOSED else shape,
+                count,
+                is_colour=space not in ("", "grey"),
+                alphas=alphas,
+                names=() if becomes_rgb else band_names(file, page, count),
+                nodata=None if converted else _nodata(page),
+                inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
+                premultiplied=EXTRASAMPLE.ASSOCALPHA in page.extrasamples,
+                chunk=chunk[::-1] if orientation in TRANSPOSED else chunk,
+            )
+        return cls(path.absolute(), header, pages, orientation, converted)
+
+    def read(self, rows: np.ndarray, columns: np.ndarray, bands: np.ndarray) -> Raster:
+        height, width = shape = self.header.shape
+        rows = height - 1 - rows if self.orientation in FLIPPED_ROWS else rows
+        columns = width - 1 - columns if self.orientation in FLIPPED_COLUMNS else columns
+        if transposed := self.orientation in TRANSPOSED:
+            rows, columns, shape = columns, rows, (width, height)
+        with TiffFile(self.path) as file:
+            raster = self._stored(file, rows, columns, bands)
+            if self.pages.mask:
+                unmasked = _unmasked(self.pages.mask.page(file), shape, rows, columns)
+                raster = Raster(raster.samples, common_mask(raster.known, unmasked))
+        return raster.upright(TRANSPOSED[0] if transposed else None)
+
+    def _stored(
+        self, file: TiffFile, rows: np.ndarray, columns: np.ndarray, bands: np.ndarray
+    ) -> Raster:
+        planes = self.pages.planes
+        if self.pages.each == "row":
+            lines = [
+                read_page(plane.page(file), columns, bands, FIRST_BAND, plane.skipped)[..., 0]
+                for plane in (planes[row] for row in rows)
+            ]
+            return Raster(np.stack(lines))
+        if self.converted:
+            raster = self._converted(planes[0].page(file), rows, columns)
+            return Raster(raster.samples[..., bands], raster.known)
+        own_planes, own_bands = np.divmod(bands, self.header.count // len(planes))
+        parts = [
+            read_page(plane.page(file), rows, columns, own_bands[own_planes == n], plane.skipped)
+            for n, plane in enumerate(planes)
+            if n in own_planes
+        ]
+        return Raster(parts[0] if len(parts) == 1 else np.dstack(parts))
+
+    def _converted(self, page: TiffPage, rows: np.ndarray, columns: np.ndarray) -> Raster:
+        """All the bands. The nodata value is one of the values before they are converted."""
+        space = self.converted
+        if space == "YCbCr":
+            samples = _ycbcr_as_rgb(page, self.path, rows, columns)
         else:
-            samples = _filling_type(page, samples)
-        return Raster(
-            samples,
-            None if known.all() else known,
-            inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
-            premultiplied=EXTRASAMPLE.ASSOCALPHA in page.extrasamples,
-        ).upright(page.tags.valueof("Orientation"))
+            samples = read_page(page, rows, columns, np.arange(page.samplesperpixel))
+        colours, alpha = np.split(samples, [samples.shape[2] - len(self.header.alphas)], 2)
+        known = known_in(colours, _nodata(page))
+        if space not in ("palette", "CMYK", "Lab"):
+            return Raster(_filling_type(page, samples), known)
+        samples = _as_rgb(page, space, colours)
+        if alpha.size:
+            samples = np.dstack([samples, alpha_to_bytes(_filling_type(page, alpha))])
+        return Raster(samples, known)
 
 
-def _with_sub_pages(page: TiffPage) -> list[TiffPage]:
-    try:
-        return [page, *(each.aspage() for each in page.pages or ())]
-    except TiffFileError, IndexError, struct.error:  # editors copy the tag without its pages
-        return [page]
+def decode_tiff(path: Path) -> Raster:
+    """All of a file that must be grey or colour, such as a mask or labels."""
+    store = TiffStore.open(path)
+    header = store.header
+    if not header.is_plain:
+        raise too_many_bands(header.count, "a TIFF that is neither grey nor colour")
+    check_size(*header.shape)
+    raster = store.read(*map(np.arange, (*header.shape, header.count)))
+    colours = raster.samples[..., : header.count - len(header.alphas)]
+    known = common_mask(raster.known, known_in(colours, header.nodata))
+    return Raster(raster.samples, known, header.inverted, header.premultiplied)
 
 
-def _is_mask(page: TiffPage) -> bool:
-    return page.is_mask or page.photometric == PHOTOMETRIC.MASK
-
-
-def _masks(page: TiffPage, families: list[list[TiffPage]]) -> list[TiffPage]:
-    """All the masks in a file of one image. In a series, those in or just after the page."""
-    if sum(not (_is_mask(first) or first.is_reduced) for first, *_ in families) > 1:
-        own = next(index for index, family in enumerate(families) if page in family)
-        following = takewhile(lambda family: _is_mask(family[0]), families[own + 1 :])
-        families = [families[own], *following]
-    return [each for family in families for each in family if _is_mask(each)]
-
-
-def _largest(pages: list[TiffPage]) -> list[TiffPage]:
-    areas = [page.imagelength * page.imagewidth for page in pages]
-    most = max(areas, default=0)
-    return [page for page, area in zip(pages, areas, strict=True) if area == most]
-
-
-def _image_page(file: TiffFile, families: list[list[TiffPage]], first_will_do: bool) -> TiffPage:
-    """The one page that is neither a mask nor a smaller copy, wherever in the file it is."""
-    pictures = [[page for page in family if not _is_mask(page)] for family in families]
-    pages = [page for family in pictures for page in _largest(family)]
-    pages = [page for page in pages if not page.is_reduced] or _largest(pages)
-    if not pages:
-        raise ImageError("the TIFF file is truncated or damaged")
-    count = max(len(pages), pages[0].imagedepth)
-    if file.is_imagej:  # which lists only the first page of a large stack
-        count = max(count, file.series[0].size // pages[0].size)
-    if count > 1:
-        sizes = dict(zip(file.series[0].axes, file.series[0].shape, strict=True))
-        if sizes.get("C", 1) > 1:
-            raise too_many_bands(sizes["C"], f"a stack of {count} pages")
-    if not (first_will_do and count == len(pages) and _largest(pages)[0] is families[0][0]):
-        check_single(count)
-    return pages[0]
-
-
-def _colour_space(page: TiffPage) -> tuple[str, int]:
-    """The name of the space, and how many bands it takes. Only alpha may follow those."""
+def _colour_space(page: TiffPage) -> tuple[str, tuple[int, ...]]:
+    """The name of the space of the first bands, and which of the further bands are alpha."""
     if page.photometric not in SPACES:
-        raise unsupported(f"a TIFF in the colour space {_name(page.photometric)}")
-    space, bands = SPACES[page.photometric]
-    alpha = bool(page.extrasamples) and page.extrasamples[-1] in ALPHAS
-    found = page.samplesperpixel - alpha
-    if space == "grey" and found == 3 and not set(page.extrasamples[:2]) & set(ALPHAS):
-        return "RGB", 3  # GDAL declares colour of more than 8 bits so
+        name = getattr(page.photometric, "name", page.photometric)
+        raise unsupported(f"a TIFF in the colour space {name}")
+    (space, bands), count = SPACES[page.photometric], page.samplesperpixel
+    extras = enumerate(page.extrasamples, count - len(page.extrasamples))
+    tagged = [band for band, kind in extras if kind in ALPHAS]
+    found = count - (count - 1 in tagged)
+    if space == "grey" and found == 3 and tagged in ([], [3]):
+        space, bands = "RGB", 3  # GDAL declares colour of more than 8 bits so
     if space == "YCbCr" and found == 1:
-        return "grey", 1
+        space, bands = "grey", 1
     if space == "CMYK" and page.tags.valueof("InkSet", 1) != 1:
         raise unsupported("a TIFF with inks other than CMYK")
-    if found > bands:
-        raise too_many_bands(page.samplesperpixel, f"{space}, and extra bands that are not alpha")
+    if found > bands and space not in ("grey", "RGB"):
+        raise unsupported(f"a {space} TIFF with further bands that are not alpha")
     if found < bands:
         raise unsupported(f"a {space} TIFF with {found} of its {bands} bands")
-    return space, bands
+    return space, tuple(band for band in tagged if band >= bands)
 
 
-def _name(code: int) -> str:
-    return getattr(code, "name", str(code))
-
-
-def _check_readable(page: TiffPage) -> None:
-    check_size(page.imagelength, page.imagewidth)
-    if page.compression not in TIFF.DECOMPRESSORS:
-        raise unsupported(f"the TIFF compression {_name(page.compression)}")
-    if page.dtype is None or page.dtype.kind == "c":
-        kind = "complex" if page.sampleformat in (5, 6) else f"{page.bitspersample}-bit"
-        raise unsupported(f"a TIFF with {kind} samples")
-    if np.add(page.dataoffsets, page.databytecounts).max(initial=0) > page.parent.filehandle.size:
-        raise ImageError("the TIFF file is truncated")
-
-
-def _samples(page: TiffPage) -> np.ndarray:
-    """(H, W, bands), as they are stored."""
-    _check_readable(page)
-    try:
-        samples = page.asarray()
-    except NotImplementedError as error:
-        raise unsupported(f"this kind of TIFF ({error})") from error
-    samples = np.moveaxis(samples, 0, -1) if page.axes[0] == "S" else samples
-    return samples.reshape(page.imagelength, page.imagewidth, -1)
+def _is_shallow(page: TiffPage) -> bool:
+    return isinstance(page.bitspersample, int) and page.bitspersample < 8
 
 
 def _filling_type(page: TiffPage, samples: np.ndarray) -> np.ndarray:
     """Bytes are taken to run to 255, so samples of fewer bits are scaled up."""
-    bits = page.bitspersample
-    if isinstance(bits, int) and bits < 8 and samples.dtype.kind in "bu":
-        return rescaled(samples, 2**bits - 1)
+    if _is_shallow(page) and samples.dtype.kind in "bu":
+        return rescaled(samples, 2**page.bitspersample - 1)
     return samples
 
 
-def _ycbcr_as_rgb(page: TiffPage, path: Path) -> np.ndarray:
+def _ycbcr_as_rgb(page: TiffPage, path: Path, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     if page.samplesperpixel == 3 and page.compression == COMPRESSION.JPEG:
-        samples = _samples(page)
+        samples = read_page(page, rows, columns, np.arange(3))
         if page.axes[-1] == "S":  # the JPEG decoder has converted these, but cannot convert planes
             return samples
-        size = page.imagewidth, page.imagelength
+        size = len(columns), len(rows)
         return np.asarray(Image.frombytes("YCbCr", size, samples.tobytes()).convert("RGB"))
-    _check_readable(page)
+    check_size(page.imagelength, page.imagewidth)
     if page.samplesperpixel != 3 or page.bitspersample != 8:
         raise unsupported("a YCbCr TIFF with alpha or with more than 8 bits")
     # libtiff knows the subsampling and the coefficients. It is given a copy in which this page
@@ -177,7 +198,7 @@ def _ycbcr_as_rgb(page: TiffPage, path: Path) -> np.ndarray:
     struct.pack_into(layout.offsetformat, content, layout.offsetsize, page.offset)
     if (tag := page.tags.get("Orientation")) is not None:
         struct.pack_into(f"{layout.byteorder}H", content, tag.valueoffset, 1)
-    return imagecodecs.tiff_decode(content, index=0, asrgb=True)[..., :3]
+    return cut(imagecodecs.tiff_decode(content, index=0, asrgb=True), rows, columns, np.arange(3))
 
 
 def _as_rgb(page: TiffPage, space: str, colours: np.ndarray) -> np.ndarray:
@@ -193,32 +214,21 @@ def _as_rgb(page: TiffPage, space: str, colours: np.ndarray) -> np.ndarray:
     high_bytes = (colours >> (page.bitspersample - 8)).astype(np.uint8)
     if page.photometric == PHOTOMETRIC.ICCLAB:  # Pillow takes a and b with a sign, as in CIELAB
         high_bytes[..., 1:] ^= 128
-    size = page.imagewidth, page.imagelength
+    size = colours.shape[1], colours.shape[0]
     return np.asarray(Image.frombytes(space.upper(), size, high_bytes.tobytes()).convert("RGB"))
 
 
-def _unmasked(page: TiffPage, masks: list[TiffPage]) -> np.ndarray:
-    """(H, W), or a scalar if there is no mask. A pyramid has one for each of its levels."""
-    if not masks:
-        return np.array(True)
-    return stretch(_samples(_largest(masks)[0])[..., 0] != 0, (page.imagelength, page.imagewidth))
+def _unmasked(
+    mask: TiffPage, shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """For some pixels of an image of `shape`, whose mask may be smaller than that."""
+    rows = (2 * rows + 1) * mask.imagelength // (2 * shape[0])
+    columns = (2 * columns + 1) * mask.imagewidth // (2 * shape[1])
+    return read_page(mask, rows, columns, FIRST_BAND)[..., 0] != 0
 
 
-def _nodata(page: TiffPage, colours: np.ndarray) -> np.ndarray:
-    """(H, W), or a scalar if the file declares no such value."""
+def _nodata(page: TiffPage) -> float | None:
     try:  # tifffile's own `nodata` is 0 both when there is none and when it cannot be parsed
-        value = float(str(page.tags.valueof(GDAL_NODATA)).replace(",", "."))
+        return float(str(page.tags.valueof(GDAL_NODATA)).replace(",", "."))
     except ValueError:
-        if not page.is_geotiff:
-            return np.array(False)
-        value = math.nan
-    if abs(value) > 1e38:  # the end of a float's range, which programs round as they write it
-        matches = colours >= np.float64(1e38) if value > 0 else colours <= np.float64(-1e38)
-    else:
-        matches = colours == value
-    missing = np.isnan(colours)
-    usable = ~(matches | missing)
-    least, most = (float(end(colours, where=usable, initial=0)) for end in (np.min, np.max))
-    # With nodata 0, pure red is still a colour. But -9999 in any one band spoils the pixel.
-    could_be_colour = colours.dtype == np.uint8 or 2 * least <= value <= 2 * most
-    return missing.any(2) | (matches.all(2) if could_be_colour else matches.any(2))
+        return math.nan if page.is_geotiff else None

@@ -37,3 +37,4 @@ from .inference.rlda.gibbs import gibbs as gibbs
 from .preprocessing import NO_SEGMENT as NO_SEGMENT
 from .preprocessing import ImageError as ImageError
 from .preprocessing import preprocess as preprocess
+from .preprocessing.images.bands import Bands as Bands
