@@ -1,35 +1,30 @@
-"""`segment`, and the object that it returns."""
+"""The segments of one image, and all that can be asked of them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from dpyseg.analysis.metrics import agreement, disputed_share
 from dpyseg.analysis.pictures import borders
 from dpyseg.analysis.segment_table import segment_table
-from dpyseg.api.files.markers import Legend, MarkerSource
-from dpyseg.api.fitting import fit
 from dpyseg.api.marking import Marking
 from dpyseg.api.segmentation_fit import SegmentationFit
 from dpyseg.api.selection import Selection, checked, gather
 from dpyseg.inference.nested_levels import nested_levels
 from dpyseg.inference.observer_draws import ObserverDraws
-from dpyseg.models import DPY, Model
-from dpyseg.models.isolation import serial_blas, single_threaded
+from dpyseg.inference.segments import Pieces
+from dpyseg.models.isolation import serial_blas
 from dpyseg.models.object_layers import GUIDED_LAYER, PLAIN_LAYER
-from dpyseg.preprocessing import NO_SEGMENT, Picture, Scene, Superpixels, Watershed
+from dpyseg.preprocessing import NO_SEGMENT, Picture, Scene
 from dpyseg.preprocessing.canvas import Canvas
 from dpyseg.preprocessing.checks import check_count, check_seed
 from dpyseg.preprocessing.exclusion import lazy_property, public
-from dpyseg.preprocessing.images.reading import ImageSource, Pixels, read_pixels
-from dpyseg.preprocessing.marks import Marks
-from dpyseg.preprocessing.pipeline import counted
+from dpyseg.preprocessing.images.picture import WORKING_PIXELS
+from dpyseg.preprocessing.images.reading import Pixels
 from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, connected_segments
-from dpyseg.preprocessing.vocabulary import check_methods
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,7 +36,7 @@ DISTINCT = 0.1  # bits of variation of information between two alternatives
 
 
 def segments_of(scene: Scene, regions: np.ndarray) -> np.ndarray:
-    """(N,): regions cut into connected segments, with the tiny ones absorbed."""
+    """(N,): regions cut into connected segments, with no model to say which small ones stay."""
     return connected_segments(scene.graph, regions, SMALLEST_SEGMENT).astype(np.int32)
 
 
@@ -59,6 +54,7 @@ class Segmentation:
     _marking: Marking | None = None
     _picture: Picture | None = None  # with the networks' maps, which `select` uses again
     _pixels: Pixels | None = None  # with every band at the input's size
+    _smallest: int = 0  # pixels of the input in a segment
 
     @lazy_property
     def labels(self) -> np.ndarray:
@@ -115,7 +111,9 @@ class Segmentation:
         Each segment of a finer level lies within one segment of each coarser level. The level at
         this result's own detail is `labels`, and the segments of the others count from 0.
         """
-        return nested_levels(self.fit, self.assignments, self.labels, self.rgb, details)
+        return nested_levels(
+            self.fit, self.assignments, self.labels, self.rgb, details, self._least_share
+        )
 
     @public
     def table(self) -> pd.DataFrame:
@@ -228,13 +226,22 @@ class Segmentation:
     @lazy_property
     def _segments(self) -> np.ndarray:
         """(N,), numbered from 0 with none missing, whatever the markers' ids are."""
-        return self._segments_of(self.fit.assignments[0])
+        regions = self.fit.assignments[0]
+        if not (self._marking and self._marking.exhaustive):
+            regions = Pieces.of(self.fit)(regions)
+        return self._segments_of(regions)
 
-    def _segments_of(self, regions: np.ndarray) -> np.ndarray:
-        scene = self.fit.data[0]
+    def _segments_of(self, pieces: np.ndarray) -> np.ndarray:
+        graph = self.fit.data[0].graph
         if self._marking:
-            return self._marking.segments(scene.graph, regions).astype(np.int32)
-        return segments_of(scene, regions)
+            return self._marking.segments(graph, pieces, self._least_share).astype(np.int32)
+        return connected_segments(graph, pieces, self._least_share).astype(np.int32)
+
+    @property
+    def _least_share(self) -> float:
+        scene = self.fit.data[0]
+        pixels = np.prod(scene.spanned_size) * scene.graph.areas.sum() / scene.graph.index.size
+        return float(self._smallest / pixels)
 
     def _ids(self, segments: np.ndarray) -> np.ndarray:
         return self._marking.ids_of(segments) if self._marking else segments
@@ -254,79 +261,8 @@ class Segmentation:
         guided = bool(vocabulary and getattr(vocabulary.superpixels, "pretrained", False))
         with serial_blas():
             pixels = self._pixels or Pixels(self.rgb, scene.mask, "image")
-            return Canvas.of(self._picture or Picture.read(pixels), guided)
+            usual = not vocabulary or vocabulary.working_size == WORKING_PIXELS
+            return Canvas.of((usual and self._picture) or Picture.read(pixels), guided)
 
     def __repr__(self) -> str:
         return f"Segmentation({self.count} segments, {self.fit!r})"
-
-
-def segment(
-    image: ImageSource,
-    *,
-    mask: np.ndarray | None = None,
-    markers: MarkerSource | None = None,
-    exhaustive: bool = False,
-    detail: float | None = None,
-    model: Model = DPY(),
-    superpixels: Superpixels = Watershed(),
-    pretrained: bool | str = False,
-    device: str | torch.device | None = None,
-    seed: int = 0,
-) -> Segmentation:
-    """Segment one image. The number of segments is inferred.
-
-    Parameters
-    ----------
-    image
-        A path, an array, a PIL image, a tensor with its channels first, or `Bands`. It is not
-        modified.
-    mask
-        (H, W). Pixels where it is False, like fully transparent ones, get `NO_SEGMENT` and affect
-        nothing.
-    markers
-        (H, W) whole numbers that are 0 where there is no mark, or a marker file. Pixels with the
-        same id lie in one segment, which takes that id, and pixels with different ids do not.
-    exhaustive
-        Whether the markers name everything, so that no unmarked thing gets a segment of its own.
-    detail
-        From about 0.2 (coarse) to 3 (fine). The default is the model's, which is 0.7 for ``DPY()``.
-    model, superpixels
-        The declaration to fit, and the method that makes its superpixels.
-    pretrained
-        True lets DINOv2-small guide the contour network, and adds its words. The name or folder of
-        another vision transformer adds that one's words.
-    device
-        Where to fit.
-    seed
-        The same seed gives the same labels.
-
-    Raises
-    ------
-    ImageError
-        If the image or the markers cannot be read, or do not suit each other.
-
-    Examples
-    --------
-    >>> import dpyseg, skimage.data
-    >>> result = dpyseg.segment(skimage.data.coffee())
-    >>> result.labels.shape, result.sample(3).shape
-    ((400, 600), (3, 400, 600))
-    """
-    check_seed(seed)
-    if detail is not None:
-        model = replace(model, detail=detail)
-    pixels = read_pixels(image, mask)
-    check_methods(superpixels, None)
-    marks = None if markers is None else Marks.on(pixels, Legend.of([markers]).read(markers))
-    marks = marks if marks and marks.pixels.any() else None
-    if exhaustive and not marks:
-        raise ValueError(f"{pixels.name}: exhaustive needs markers, with at least one mark")
-    with serial_blas():
-        picture = Picture.read(pixels)
-        data = counted([picture], superpixels, None, pretrained, seed, marks)
-    marking = Marking.of(marks, data[0].graph, exhaustive) if marks else None
-    with single_threaded():  # one image's matrices are too small to gain from threads
-        declared = marking.declared(model) if marking else model
-        return Segmentation(
-            fit(declared, data, device=device, seed=seed), pixels.rgb, marking, picture, pixels
-        )

@@ -2,7 +2,17 @@
 
 from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data, Scene
-from dpyseg.preprocessing.features import HSV, Colour, Components, Embedding, Feature, Mean, Pattern, Spectrum, Texture
+from dpyseg.preprocessing.features import (
+    HSV,
+    Colour,
+    Components,
+    Embedding,
+    Feature,
+    Mean,
+    Pattern,
+    Spectrum,
+    Texture,
+)
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.images.picture import Picture

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.data import Data, Scene
 from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.features import Feature
-from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.images.picture import WORKING_PIXELS, Picture
 from dpyseg.preprocessing.images.reading import ImageSource, read_pixels
 from dpyseg.preprocessing.marks import Marks
 from dpyseg.preprocessing.pretrained import with_pretrained
@@ -15,6 +16,7 @@ from dpyseg.preprocessing.superpixels.base import Superpixels
 from dpyseg.preprocessing.superpixels.watershed import Watershed
 from dpyseg.preprocessing.vocabulary import (
     EXAMPLE_IMAGES,
+    MOST_WORKING,
     Descriptors,
     Vocabulary,
     check_methods,
@@ -31,6 +33,7 @@ def preprocess(
     features: Sequence[Feature] | None = None,
     pretrained: bool | str = False,
     vocabulary: Vocabulary | None = None,
+    working_size: int | None = None,
     seed: int = 0,
 ) -> Data:
     """Cut images into superpixels and count words in each, with one vocabulary for all.
@@ -52,6 +55,9 @@ def preprocess(
         another vision transformer adds that one's words.
     vocabulary
         The `vocabulary` of earlier data, to count the same words. It replaces the three above.
+    working_size
+        The pixels to which a larger image is shrunk, up to 1,024². The default is the vocabulary's,
+        or about 481 × 321.
     seed
         Seeds the k-means that finds the words.
 
@@ -64,12 +70,15 @@ def preprocess(
     """
     check_methods(superpixels, features)
     sources = [images] if isinstance(images, ImageSource) else images
-    pictures = [Picture.read(read_pixels(source, mask)) for source in sources]
+    if working_size is None:
+        working_size = vocabulary.working_size if vocabulary else WORKING_PIXELS
+    check_count("working_size", working_size, MOST_WORKING, least=64)
+    pictures = [Picture.read(read_pixels(source, mask), working_size) for source in sources]
     if not pictures:
         raise ValueError("preprocess needs at least one image")
     if vocabulary is not None:
         return Data([scene_of(vocabulary, picture) for picture in pictures], vocabulary)
-    return counted(pictures, superpixels, features, pretrained, seed)
+    return counted(pictures, superpixels, features, pretrained, seed, None, working_size)
 
 
 def counted(
@@ -79,6 +88,7 @@ def counted(
     pretrained: bool | str,
     seed: int,
     marks: Marks | None = None,
+    working_size: int = WORKING_PIXELS,
 ) -> Data:
     """The data of some pictures, in words that are learned from them."""
     features = superpixels.features if features is None else features
@@ -89,7 +99,7 @@ def counted(
     samples = [
         sample_descriptors(features, grids, len(examples), rng) for grids in described.values()
     ]
-    vocabulary = Vocabulary.learn(superpixels, features, samples, rng)
+    vocabulary = Vocabulary.learn(superpixels, features, samples, rng, working_size)
     scenes = [scene_of(vocabulary, p, described.pop(p, None), marks) for p in pictures]
     return Data(scenes, vocabulary)
 

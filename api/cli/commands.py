@@ -3,7 +3,6 @@
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,9 @@ from dpyseg.api.files.hashes import cache_key
 from dpyseg.api.files.markers import Legend
 from dpyseg.api.files.masks import read_mask
 from dpyseg.api.loading import load
-from dpyseg.api.segmentation import segment
+from dpyseg.api.presets import PRESETS, Preset, chosen_preset, default_preset
 from dpyseg.api.segmentation_fit import SegmentationFit
+from dpyseg.api.segmenting import segment
 from dpyseg.api.study.variants import BUILT_IN, with_settings
 from dpyseg.inference.nested_levels import checked_details
 from dpyseg.inference.record import FitWarning
@@ -47,15 +47,13 @@ def segment_files(
     jobs: int | None,
     device: str,
     model: Path | None,
-    detail: float | None,
     **settings: Any,
 ) -> int:
-    declared = model_in(model)
-    declared = declared if detail is None else replace(declared, detail=detail)
     check_seed(settings["seed"])
-    settings["detail"] = declared.detail
+    declared = None if model is None else model_in(model)
     source = {} if model is None else {"model": str(model)}
-    details = sorted(set(checked_details(declared, levels))) if levels else []
+    usual = _preset_for(declared, settings, spectral=False)  # bad settings fail before any work
+    details = sorted(set(checked_details(usual.model, levels))) if levels else []
     extras = Extras(uncertainty, table, tuple(details))
     companions = [] if mask is None else [Companions("mask", mask, read_mask)]
     legend = None if markers is None else _legend_of(markers, inputs, out)
@@ -87,8 +85,19 @@ def model_in(path: Path | None) -> Model:
     return model
 
 
+def _preset_for(model: Model | None, settings: dict[str, Any], spectral: bool) -> Preset:
+    own = {name: settings[name] for name in ("detail", "working_size", "smallest")}
+    method = settings["superpixels"] and SUPERPIXELS[settings["superpixels"]]()
+    return chosen_preset(settings["preset"], spectral, model=model, superpixels=method, **own)
+
+
+def presets_files() -> int:
+    print("\n\n".join(f"{name} = {preset}" for name, preset in PRESETS.items()))
+    return 0
+
+
 def _segment(
-    model: Model,
+    model: Model | None,
     extras: Extras,
     settings: dict[str, Any],
     source: dict[str, str],
@@ -96,9 +105,17 @@ def _segment(
     pixels: Pixels,
     markers: np.ndarray | None = None,
 ) -> Outcome:
-    options = settings | {"superpixels": SUPERPIXELS[settings["superpixels"]]()}
+    preset = _preset_for(model, settings, pixels.spectral)
+    options = {
+        name: settings[name] for name in ("pretrained", "seed", "exhaustive") if name in settings
+    }
     with warnings.catch_warnings(action="ignore", category=FitWarning):
-        result = segment(pixels, markers=markers, model=model, device=device, **options)
+        result = segment(pixels, markers=markers, preset=preset, device=device, **options)
+    settings = {name: value for name, value in settings.items() if value is not None} | {
+        "preset": settings["preset"] or default_preset(pixels.spectral),
+        "detail": preset.model.detail,
+        "superpixels": settings["superpixels"] or "watershed",
+    }
     fit = result.fit
     found = {"segments": result.count, "elbo": round(fit.elbo, 1), "converged": fit.converged}
     entry = found | source | settings | {"notes": fit.notes}

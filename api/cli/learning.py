@@ -17,6 +17,7 @@ from dpyseg.api.files.writing import check_output, say
 from dpyseg.api.fitting import fit
 from dpyseg.api.learning import LabelledImage, labelled_images, refit
 from dpyseg.api.loading import load
+from dpyseg.api.segmentation import Segmentation
 from dpyseg.inference.record import FitWarning
 from dpyseg.models import Model
 from dpyseg.models.isolation import single_threaded
@@ -49,7 +50,8 @@ def learn_files(
 
 def _scores(model: Model, labelled: Sequence[LabelledImage], seed: int) -> Scores:
     with single_threaded(), warnings.catch_warnings(action="ignore", category=FitWarning):
-        return pool(own.scores(fit(model, own.data, seed=seed).assignments[0]) for own in labelled)
+        found = (Segmentation(fit(model, own.data, seed=seed)).assignments for own in labelled)
+        return pool(map(LabelledImage.scores, labelled, found))
 
 
 def _holds_model(path: Path) -> bool:

@@ -3,6 +3,8 @@
 import argparse
 import io
 import json
+import math
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -57,14 +59,16 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
 
-    segment = command("segment", "segment photographs")
+    segment = command("segment", "segment images")
     _add_images(segment, out="labels/, overlays/ and summary.json")
-    _add_preprocessing(segment)
+    _add_preprocessing(segment, presets=True)
     _add_detail(segment, None)
     _add_model(segment, "the model to fit")
     _add_jobs(segment)
     _add_device(segment)
     add = segment.add_argument
+    least = "the fewest pixels in a segment; by default the evidence decides"
+    add("--smallest", type=int, metavar="PIXELS", help=least)
     add("--uncertainty", action="store_true", help="also write boundaries/ and uncertainty/")
     add("--table", action="store_true", help="also write tables/, with a row for each segment")
     nested = "also write levels/: coarser and finer segments that nest with those in labels/"
@@ -77,6 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     scribbles = "scribbles that spread: one PNG for all images, or a folder named as the images are"
     add("--markers", type=Path, metavar="FILE_OR_FOLDER", help=scribbles)
     add("--exhaustive", action="store_true", help="the markers name everything: add no segments")
+
+    command("presets", "print what each preset declares")
 
     learn = command("learn", "refit the model's settings to labelled images")
     _add_images(learn)
@@ -245,10 +251,22 @@ def _inputs(paths: Sequence[Path], bands: Sequence[str], stack: bool) -> Sequenc
     return Inputs.of(paths, bands, stack)
 
 
-def _add_preprocessing(parser: argparse.ArgumentParser) -> None:
+def _working_size(text: str) -> int | str:
+    if not (text == "full" or re.fullmatch(r"[0-9]+(x[0-9]+)?", text)):
+        raise argparse.ArgumentTypeError(f"{text} is none of 500000, 800x600 and full")
+    return text if text == "full" else math.prod(map(int, text.split("x")))
+
+
+def _add_preprocessing(parser: argparse.ArgumentParser, presets: bool = False) -> None:
     add = parser.add_argument
-    methods = "ncut is the thesis's method, with no trained weights; default %(default)s"
-    add("--superpixels", choices=("watershed", "ncut"), default="watershed", help=methods)
+    if presets:
+        kinds = "the kind of image; default photo for grey and colour, and bands for any other"
+        add("--preset", choices=("photo", "bands", "texture"), help=kinds)
+        size = "shrink images to so many pixels, as in 800x600, or full; default the preset's"
+        add("--working-size", type=_working_size, metavar="PIXELS", help=size)
+    methods = "ncut is the thesis's method, with no trained weights; default watershed"
+    usual = None if presets else "watershed"
+    add("--superpixels", choices=("watershed", "ncut"), default=usual, help=methods)
     add("--pretrained", action="store_true", help="use facebook/dinov2-small: slower, and better")
     other = "add the visual words of another vision transformer"
     add("--pretrained-model", metavar="NAME_OR_FOLDER", dest="pretrained", help=other)
@@ -256,7 +274,7 @@ def _add_preprocessing(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_detail(parser: argparse.ArgumentParser, default: float | None) -> None:
-    fallback = default or "the model's, which is usually 0.7"
+    fallback = default or "the model's, which for photographs is 0.7"
     scale = f"from about 0.2 (coarse) to 3 (fine); default {fallback}"
     parser.add_argument("--detail", type=float, default=default, help=scale)
 

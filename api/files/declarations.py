@@ -108,7 +108,9 @@ def given_or_saved(argument: str, given: Any, saved: Any) -> Any:
 def vocabulary_parts(vocabulary: Vocabulary) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its entries in a header, and its arrays."""
     header = {name: to_json(getattr(vocabulary, name)) for name in ("superpixels", "features")}
-    return header | {"working_size": vocabulary.working_size}, nested("vocabulary", vocabulary.centres)
+    return header | {"working_size": vocabulary.working_size}, nested(
+        "vocabulary", vocabulary.centres
+    )
 
 
 def vocabulary_from(

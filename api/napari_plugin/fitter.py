@@ -50,7 +50,7 @@ class Fitter:
 
     def segment(self, marks: np.ndarray | None, settings: Settings) -> Segments:
         # Importing torch takes seconds, which neither napari's start nor its window should pay.
-        from dpyseg.api.segmentation import segment
+        from dpyseg.api.segmenting import segment
 
         marked = marks is not None and bool(marks.any())
         result = segment(

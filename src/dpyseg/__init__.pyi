@@ -20,11 +20,13 @@ from .api.files.saved_models import save_model as save_model
 from .api.fitting import fit as fit
 from .api.learning import learn as learn
 from .api.loading import load as load
+from .api.presets import PRESETS as PRESETS
+from .api.presets import Preset as Preset
 from .api.reference import reference as reference
 from .api.segmentation import Segmentation as Segmentation
-from .api.segmentation import segment as segment
 from .api.segmentation_fit import Collection as Collection
 from .api.segmentation_fit import SegmentationFit as SegmentationFit
+from .api.segmenting import segment as segment
 from .api.selection import Selection as Selection
 from .api.study.run import study as study
 from .api.study.variants import Variant as Variant

@@ -8,7 +8,7 @@ from driving import Window, pause, wait_until
 from napari.settings import get_settings
 
 import dpyseg
-from dpyseg.api import segmentation
+from dpyseg.api import segmenting
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -62,7 +62,7 @@ class Gate:
     """Records the real fits, and can hold them back so that a test may act during one."""
 
     def __init__(self):
-        self.calls, self._open, self._segment = [], threading.Event(), segmentation.segment
+        self.calls, self._open, self._segment = [], threading.Event(), segmenting.segment
         self.ended = 0
         self.open()
 
@@ -93,6 +93,6 @@ class Gate:
 @pytest.fixture
 def gate(monkeypatch):
     assert dpyseg.segment  # which binds the real function to that name, for the tests' own use
-    monkeypatch.setattr(segmentation, "segment", gate := Gate())
+    monkeypatch.setattr(segmenting, "segment", gate := Gate())
     yield gate
     gate.open()

@@ -9,7 +9,7 @@ from driving import pause
 from qtpy.QtCore import QTimer
 
 import dpyseg
-from dpyseg.api import segmentation
+from dpyseg.api import segmenting
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def running(window, image, gate):
 
 
 def test_the_event_loop_runs_during_a_fit(window, monkeypatch):
-    ticks, during, real = [], [], segmentation.segment
+    ticks, during, real = [], [], segmenting.segment
 
     def counted(*arguments, **options):
         before = len(ticks)
@@ -28,7 +28,7 @@ def test_the_event_loop_runs_during_a_fit(window, monkeypatch):
         during.append(len(ticks) - before)
         return result
 
-    monkeypatch.setattr(segmentation, "segment", counted)
+    monkeypatch.setattr(segmenting, "segment", counted)
     window.add(skimage.data.coffee())
     timer = QTimer()
     timer.timeout.connect(lambda: ticks.append(None))
