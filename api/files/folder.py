@@ -53,17 +53,17 @@ from dpyseg.api.labeller import Labeller
 from dpyseg.preprocessing.images.reading import ImageSource, name_of
 
 #: What the summary keeps of an image when its label file, with the record, is edited or gone.
-KEPT: tuple[str, ...] = (
+KEPT = (
     "input",
     "source",
     "source_folder",
+    "band_files",
     "digest",
     "key",
     "model_digest",
     "seconds",
     "detail",
 )
-KEPT += ("bands", "band_files")
 MOST_UNWRITTEN = 2**26  # bytes of finished results that may wait for the next write
 SUMMARY_SHARE = 0.1  # of the time that may go to rewriting the summary, in a very large folder
 

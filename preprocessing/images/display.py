@@ -32,7 +32,7 @@ class OwnColours:
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         rgb = between(some_bands(values, self.bands), self.black, self.white)
-        return np.ascontiguousarray(rgb if len(self.bands) == 3 else rgb.repeat(3, 2))
+        return np.ascontiguousarray(rgb if len(self.bands) == 3 else np.dstack([rgb] * 3))
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +120,8 @@ def _components(own: np.ndarray, beside: np.ndarray) -> np.ndarray:
         # A later component joins one of the first three, or its edges could not be seen at all.
         if number < 3 or coherence[number] > MIN_COHERENCE:
             weights[:, number % 3] += axes[:, number] * np.sqrt(coherence[number])
-    for place, column in enumerate(weights.T):  # to equal strength, except that noise stays faint
+    # Halfway to equal strength, so that a weak component is seen and does not take over.
+    for place, column in enumerate(weights.T):
         if (spread := (own @ column).std()) > 0:
-            column *= np.sqrt(coherence[place::3].max()) / spread
+            column *= np.sqrt(coherence[place::3].max() / spread)
     return weights * scale[:, None]
