@@ -55,6 +55,7 @@ copybutton_exclude = ".linenos, .gp, .go"
 SECTIONS = {
     "Manual": [
         "docs/segmenting",
+        "docs/bands",
         "docs/uncertainty",
         "docs/steering",
         "docs/teaching",
