@@ -37,6 +37,8 @@ class Preset:
     working_size: int | None = WORKING_PIXELS
     #: The fewest pixels of the input that a segment may have. Above that, the evidence decides.
     smallest: int = 0
+    #: Whether several starts race. Without that only the best is fitted, in a third of the time.
+    race: bool = True
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -71,11 +73,12 @@ PRESETS = MappingProxyType(
     {
         "photo": Preset(),
         "bands": Preset(
-            model=DPY(detail=1.0, truncation=64, likelihoods={"components": Gaussian(spread=0.03)}),
+            model=DPY(detail=1.0, likelihoods={"components": Gaussian(spread=0.03)}),
             superpixels=StepWatershed(),
             features=StepWatershed.features,
             shared_features=[Spectrum((8, 16, 32))],
             working_size=None,
+            race=False,
         ),
     }
 )

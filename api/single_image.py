@@ -12,9 +12,11 @@ from dpyseg.api.segmentation import Segmentation
 from dpyseg.api.segmentation_fit import SegmentationFit
 from dpyseg.inference.options import Options
 from dpyseg.inference.record import FitWarning
+from dpyseg.inference.search.starts import best_start
 from dpyseg.models import Model
 from dpyseg.models.base import MAX_TRUNCATION
-from dpyseg.models.isolation import serial_blas, single_threaded
+from dpyseg.models.isolation import isolated, serial_blas, single_threaded
+from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Data, Picture
 from dpyseg.preprocessing.checks import check_device
 from dpyseg.preprocessing.images.reading import Pixels
@@ -22,7 +24,9 @@ from dpyseg.preprocessing.marks import Marks
 from dpyseg.preprocessing.pipeline import counted
 from dpyseg.preprocessing.vocabulary import MOST_WORKING
 
-GROWTH = 3  # the factor on a truncation that has run out
+#: Superpixels times layers, up to which a truncation grows. Beyond that, like things share a layer.
+MOST_WORK = 100_000
+SPARE_LAYERS = 2
 
 
 def segment_whole(
@@ -44,23 +48,27 @@ def segment_whole(
     marking = Marking.of(marks, data[0].graph, exhaustive) if marks else None
     data = data.to(check_device(device)) if device else data
     with single_threaded():  # one image's matrices are too small to gain from threads
-        fit = _with_enough_layers(preset.model, data, marking, Options(seed=seed))
+        fit = _with_enough_layers(preset, data, marking, seed)
     for note in fit.notes:
         warnings.warn(note, FitWarning, stacklevel=3)
     return Segmentation(fit, pixels.rgb, marking, picture, pixels, preset.smallest)
 
 
 def _with_enough_layers(
-    model: Model, data: Data, marking: Marking | None, options: Options
+    preset: Preset, data: Data, marking: Marking | None, seed: int
 ) -> SegmentationFit:
-    """Fit again with more layers while all are in use. Fewer than the default are a choice."""
-    while True:
-        declared = marking.declared(model) if marking else model
-        fit = SegmentationFit.solve(declared, data, options)
-        if (
-            len(np.unique(fit.assignments[0])) < declared.truncation
-            or not Model.truncation <= model.truncation < MAX_TRUNCATION
-            or (marking and marking.exhaustive)
-        ):
-            return fit
-        model = replace(model, truncation=min(GROWTH * model.truncation, MAX_TRUNCATION))
+    """The truncation grows if the image needs that. One below the default is taken for a choice."""
+    model, options = marking.declared(preset.model) if marking else preset.model, Options(seed=seed)
+    grows = preset.model.truncation >= Model.truncation and not (marking and marking.exhaustive)
+    most = max(model.truncation, min(MOST_WORK // data.size, MAX_TRUNCATION) * grows)
+    fit = SegmentationFit.solve(model, data, options) if preset.race else None
+    if not fit or len(np.unique(fit.assignments[0])) == model.truncation < most:
+        with isolated(seed):
+            image = structure_of(replace(model, truncation=most), data).images[0]
+            start = best_start(image, data[0].graph, np.random.default_rng(seed))
+        layers = min(max(int(start.max()) + 1 + SPARE_LAYERS, model.truncation), most)
+        options = replace(options, init=start)
+        fit = SegmentationFit.solve(replace(model, truncation=layers), data, options)
+    if grows and "borders" in fit.terms:  # which part two things even if they must share a layer
+        fit.notes[:] = [note for note in fit.notes if not note.startswith("ran out of layers")]
+    return fit

@@ -51,7 +51,7 @@ def learn_files(
 def _scores(model: Model, labelled: Sequence[LabelledImage], seed: int) -> Scores:
     with single_threaded(), warnings.catch_warnings(action="ignore", category=FitWarning):
         found = (Segmentation(fit(model, own.data, seed=seed)).assignments for own in labelled)
-        return pool(map(LabelledImage.scores, labelled, found))
+        return pool(map(LabelledImage.scores, labelled, found, strict=True))
 
 
 def _holds_model(path: Path) -> bool:

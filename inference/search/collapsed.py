@@ -185,7 +185,7 @@ class Collapsed:
         return regions
 
     def pieces(self, labels: np.ndarray) -> Self:
-        """As `partitioned`. Parts that share a label stay apart if the evidence between them says so.
+        """As `partitioned`, but parts with one label stay apart if the evidence says so.
 
         A layer may cover many things, and those can touch.
         """

@@ -103,7 +103,7 @@ def _vote(labels: np.ndarray, rgb: np.ndarray) -> None:
                 left, right = here[max(column - 1, 0)], here[min(column + 1, width - 1)]
                 for neighbour in (above[column], below[column], left, right):
                     other = neighbour if neighbour != own else other
-                if other == own or not _can_leave(labels, row, column):
+                if other == own or not can_leave(labels, row, column):
                     continue
                 lead = 0.0
                 for r in range(max(row - RADIUS, 0), min(row + RADIUS + 1, height)):
@@ -135,7 +135,7 @@ def _columns_near_borders(above: np.ndarray, here: np.ndarray, below: np.ndarray
 
 
 @compiled(inline="always")
-def _can_leave(labels: np.ndarray, row: int, column: int) -> bool:
+def can_leave(labels: np.ndarray, row: int, column: int) -> bool:
     """Whether the pixel's segment would remain, and in one piece, without it."""
     same = 0
     for place in range(8):

@@ -9,7 +9,7 @@ from dpyseg.preprocessing.features import Components, Feature
 from dpyseg.preprocessing.graph import MAX_SUPERPIXELS, Graph
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.superpixels.base import Superpixels
-from dpyseg.preprocessing.superpixels.watershed import flood
+from dpyseg.preprocessing.superpixels.watershed import basins_of
 
 
 @dataclass(frozen=True)
@@ -32,5 +32,5 @@ class StepWatershed(Superpixels):
     def __call__(self, picture: Picture) -> Graph:
         steps = steps_of(picture)
         count = max(self.count, min(int(steps.slopes.size / self.widest**2), MAX_SUPERPIXELS // 2))
-        graph = Graph.from_superpixels(flood(steps.relief, count, steps.flats()))
+        graph = Graph.from_superpixels(basins_of(steps, steps.relief, count))
         return replace(graph, contours=steps.contours(graph, self.contrast))

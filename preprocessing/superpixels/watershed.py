@@ -7,8 +7,9 @@ import numpy as np
 from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.compiling import compiled
 from dpyseg.preprocessing.contours.network import GUIDE_PATCHES
-from dpyseg.preprocessing.contours.steps import Steps
+from dpyseg.preprocessing.contours.steps import EDGE, Steps
 from dpyseg.preprocessing.graph import MAX_SUPERPIXELS, Graph
+from dpyseg.preprocessing.images.enlarging import can_leave
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.superpixels.base import Superpixels
 
@@ -42,9 +43,17 @@ class Watershed(Superpixels):
             return Graph.from_superpixels(flood(contours, self.count), contours)
         # The network's ridges are broad, and round off the corners that the steps have exactly.
         relief = np.maximum(contours * (1 - 0.9 * trust), trust * steps.relief)
-        graph = Graph.from_superpixels(flood(relief, self.count, steps.flats()), contours)
+        graph = Graph.from_superpixels(basins_of(steps, relief, self.count), contours)
         own = trust * steps.contours(graph, EVEN_CONTRAST)
         return replace(graph, contours=np.maximum(graph.contours, own))
+
+
+def basins_of(steps: Steps, relief: np.ndarray, count: int) -> np.ndarray:
+    """As `flood`, with a basin in each flat area, and borders that lie exactly on the steps."""
+    basins = flood(relief, count, steps.flats())
+    planes = np.ascontiguousarray(steps.planes, np.float32)
+    _snap(basins, planes, steps.levels(Graph.from_superpixels(basins)), steps.contrasts > EDGE)
+    return basins
 
 
 def flood(contours: np.ndarray, count: int, flats: np.ndarray | None = None) -> np.ndarray:
@@ -74,6 +83,23 @@ def _missing_seeds(flats: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     sizes = np.unique(owners, return_counts=True)[1]
     middles = pixels[owners.argsort(kind="stable")][sizes.cumsum() - sizes // 2 - 1]
     return np.stack(np.divmod(middles, flats.shape[1]), axis=1)
+
+
+@compiled()
+def _snap(basins: np.ndarray, planes: np.ndarray, levels: np.ndarray, steep: np.ndarray) -> None:
+    """A step is as steep on both its sides. So each pixel there joins the basin most like it."""
+    height, width = basins.shape
+    for row, column in np.argwhere(steep):
+        best, least = basins[row, column], np.inf
+        for down, right in ((0, 0), (-1, 0), (0, -1), (0, 1), (1, 0)):
+            if 0 <= row + down < height and 0 <= column + right < width:
+                basin, distance = basins[row + down, column + right], 0.0
+                for plane in range(planes.shape[2]):
+                    distance += (planes[row, column, plane] - levels[basin, plane]) ** 2
+                if distance < least:
+                    best, least = basin, distance
+        if best != basins[row, column] and can_leave(basins, row, column):
+            basins[row, column] = best
 
 
 @compiled()
