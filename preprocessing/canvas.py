@@ -1,6 +1,6 @@
 """An image as `select` sees it: far finer superpixels than a fit's, and what lies in each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
+from dpyseg.preprocessing.components import steps_of
 from dpyseg.preprocessing.contours.network import GUIDE_PATCHES, Maps, predict
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL
 from dpyseg.preprocessing.data import Scene
@@ -17,7 +18,7 @@ from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS, Picture
 from dpyseg.preprocessing.superpixels.blending import blending
 from dpyseg.preprocessing.superpixels.merging import merge_by_contour
-from dpyseg.preprocessing.superpixels.watershed import flood
+from dpyseg.preprocessing.superpixels.watershed import EVEN_CONTRAST, basins_of, flood
 from dpyseg.preprocessing.vocabulary import count_words
 
 SUPERPIXELS = 3000
@@ -25,6 +26,7 @@ WORDS = {"colour": 48, "embedding": 32, "patches": 32}
 #: The strengths of border up to which superpixels are merged, level by level.
 LEVELS = (0.1, 0.14, 0.19, 0.25, 0.33, 0.43, 0.58, 0.77)
 EMBEDDING_WEIGHT = 0.25  # in the strength of a border, beside its contour
+LAB_SPREAD = 30.0  # of a usual photograph's colours, to which the components of bands are scaled
 ZOOMS = 1.2, 2.0  # the least enlargement that is worth another pass of the network, and the most
 
 
@@ -43,9 +45,15 @@ class Canvas:
         """`guided` says whether DINOv2-small has seen the picture."""
         tokens = picture.patch_features(DEFAULT_MODEL, GUIDE_PATCHES) if guided else None
         contours, embedding = _maps(picture, tokens)
-        graph = Graph.from_superpixels(flood(contours, SUPERPIXELS), contours)
-        graph = picture.masked(graph)
-        rng, lab = np.random.default_rng(0), picture.lab
+        if picture.spectral:  # the network sees only three mixtures of the bands
+            steps = steps_of(picture)
+            graph = Graph.from_superpixels(basins_of(steps, steps.relief, SUPERPIXELS), contours)
+            own = steps.contours(graph, EVEN_CONTRAST)
+            graph = replace(graph, contours=np.maximum(graph.contours, own))
+            lab = steps.planes * (LAB_SPREAD / max(steps.planes.var((0, 1)).sum(), 1) ** 0.5)
+        else:
+            graph, lab = Graph.from_superpixels(flood(contours, SUPERPIXELS), contours), picture.lab
+        graph, rng = picture.masked(graph), np.random.default_rng(0)
         values = {"colour": graph.means(lab) / 50, "embedding": graph.means(embedding)}
         if tokens is not None:
             values["patches"] = _at_centres(tokens, graph)
@@ -53,7 +61,7 @@ class Canvas:
         counts = {}
         for name, x in values.items():
             if name == "colour":  # a superpixel's mean would lose the colours of its texture
-                points = rng.choice(lab.reshape(-1, 3), 2000)
+                points = rng.choice(lab.reshape(-1, lab.shape[2]), 2000)
                 table = count_words(lab, kmeans(points, WORDS[name], rng, 5), graph)
             else:
                 words = nearest(x, kmeans(x[::3], WORDS[name], rng, 5))

@@ -18,7 +18,7 @@ WIDEST = 12.0  # pixels across a superpixel, however large the image is
 LAG, BLUR = 0.65, 0.15  # in sides of a superpixel
 RIDGE = 0.02  # added to each band's noise, as a share of their mean
 FAINTEST = 0.007  # the least noise, as a share of the image's spread
-PRODUCTS = 2**29  # of two values, that estimating a covariance may take
+PRODUCTS = 2**30  # of two values, that estimating a covariance may take
 
 _STEPS: WeakKeyDictionary[Picture, Steps] = WeakKeyDictionary()
 
@@ -60,7 +60,7 @@ def components(bands: np.ndarray, lag: int, inside: np.ndarray | None = None) ->
 
 def _informative(values: np.ndarray) -> np.ndarray:
     """The columns that vary, and that repeat no earlier one."""
-    sums = np.stack([np.cos(np.arange(len(values))) @ column for column in values.T])
+    sums = np.einsum("m,mb->b", np.cos(np.arange(len(values))), values)  # equal only by repeating
     distinct = np.sort(np.unique(sums, return_index=True)[1])
     return distinct[np.ptp(values, axis=0)[distinct] > 0]
 

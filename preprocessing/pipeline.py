@@ -19,6 +19,7 @@ from dpyseg.preprocessing.vocabulary import (
     MOST_WORKING,
     Descriptors,
     Vocabulary,
+    check_lengths,
     check_methods,
     describe,
     sample_descriptors,
@@ -96,6 +97,8 @@ def counted(
     rng = np.random.default_rng(seed)
     examples = pictures[:: -(-len(pictures) // EXAMPLE_IMAGES)]
     described = {picture: describe(features, picture) for picture in examples}
+    for picture, grids in described.items():
+        check_lengths(described[examples[0]], grids, picture.name)
     samples = [
         sample_descriptors(features, grids, len(examples), rng) for grids in described.values()
     ]
@@ -115,5 +118,6 @@ def scene_of(
     graph = picture.masked(vocabulary.superpixels(picture))
     graph = marks.parting(graph) if marks else graph
     grids = grids or describe(vocabulary.features, picture)
+    check_lengths(vocabulary.centres, grids, picture.name)
     counts, values = vocabulary.count(graph, grids), vocabulary.average(graph, grids)
     return Scene(graph, counts, picture.size, picture.rgb, picture.mask, values)

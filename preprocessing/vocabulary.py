@@ -12,6 +12,7 @@ from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import stretch
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS, Picture
+from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.superpixels.base import Superpixels
 
 MOST_WORKING = 1024**2  # pixels that are fitted as one image
@@ -114,18 +115,24 @@ class Vocabulary:
 
     def average(self, graph: Graph, grids: Descriptors) -> dict[str, torch.Tensor]:
         """(N, D) values for each averaged feature."""
-        values = {}
-        for name in (feature.name for feature in self.features if feature.averaged):
-            if (found := grids[name].shape[2]) != (expected := self.centres[name].shape[1]):
-                raise ValueError(f"{name!r} gave {found} values for each pixel, not {expected}")
-            values[name] = torch.from_numpy(graph.means(grids[name].astype(np.float64))).float()
-        return values
+        names = [feature.name for feature in self.features if feature.averaged]
+        return {
+            x: torch.from_numpy(graph.means(grids[x].astype(np.float64))).float() for x in names
+        }
 
     def columns(self, kind: str) -> dict[str, int]:
         """The width of each table of a scene's "counts", or of its "values"."""
         averaged = kind == "values"
         names = [feature.name for feature in self.features if feature.averaged == averaged]
         return {name: self.centres[name].shape[1 if averaged else 0] for name in names}
+
+
+def check_lengths(centres: Mapping[str, np.ndarray], grids: Descriptors, image: str) -> None:
+    """Refuse an image whose descriptors are not as long as others', as when its bands differ."""
+    for name, grid in grids.items():
+        if (found := grid.shape[-1]) != (expected := centres[name].shape[-1]):
+            unit = "bands" if name == "spectrum" else f"values of {name!r} for each pixel"
+            raise ImageError(f"{image}: it has {found} {unit}, where the others have {expected}")
 
 
 def _frame(feature: Feature, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
