@@ -8,12 +8,15 @@ from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import read_image
+from dpyseg.preprocessing.patches import Patches
 from dpyseg.preprocessing.pipeline import preprocess
 from dpyseg.preprocessing.pretrained import Pretrained
 from dpyseg.preprocessing.sift import DenseSIFT
 from dpyseg.preprocessing.superpixels.base import Superpixels
 from dpyseg.preprocessing.superpixels.normalized_cuts import NormalizedCuts
+from dpyseg.preprocessing.superpixels.texture_watershed import TextureWatershed
 from dpyseg.preprocessing.superpixels.watershed import Watershed
+from dpyseg.preprocessing.texture_factors import TextureFactors
 from dpyseg.preprocessing.vocabulary import Vocabulary
 
 __all__ = [
@@ -29,12 +32,15 @@ __all__ = [
     "ImageError",
     "Mean",
     "NormalizedCuts",
+    "Patches",
     "Pattern",
     "Picture",
     "Pretrained",
     "Scene",
     "Superpixels",
     "Texture",
+    "TextureFactors",
+    "TextureWatershed",
     "Vocabulary",
     "Watershed",
     "preprocess",
