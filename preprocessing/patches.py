@@ -50,9 +50,12 @@ class Patches(Feature):
         if step > 1:
             first = [min((step - 1) // 2, length - 1) for length in plane.shape]
             plane = gaussian_filter(plane, BLUR * step)[first[0] :: step, first[1] :: step]
-        windows = sliding_window_view(np.pad(plane, SIDE // 2, "reflect"), (SIDE, SIDE))
-        patches = windows.reshape(*plane.shape, SIDE**2)
-        patches = patches - patches.mean(-1, keepdims=True)
+        plane = np.pad(plane, [(0, max(SIDE - length, 0)) for length in plane.shape], "edge")
+        windows = sliding_window_view(plane, (SIDE, SIDE))
+        # The rim borrows whole patches. Mirrored ones would turn stripes into a new texture there.
+        rows, columns = ((np.arange(n) - SIDE // 2).clip(0, n - SIDE) for n in plane.shape)
+        patches = windows[np.ix_(rows, columns)].reshape(*plane.shape, SIDE**2)
+        patches -= np.einsum("hwd->hw", patches)[..., None] / SIDE**2
         contrast = np.sqrt(np.einsum("hwd,hwd->hw", patches, patches)) / SIDE
         patches /= contrast[..., None] + FAINT_CONTRAST
         return patches

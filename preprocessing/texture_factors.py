@@ -3,7 +3,9 @@
 Words are not drawn independently: a weave repeats a motif, so its histogram swings from one
 superpixel to the next, and a multinomial takes each swing for a new region. These factors are the
 mixtures of words that change most over long distances, relative to their swings over short ones.
-They are the maximum autocorrelation factors of the local histograms.
+They are the maximum autocorrelation factors of the local histograms: the leading solutions of
+
+    drifts @ axis = eigenvalue * (swings + ridge) @ axis
 """
 
 from dataclasses import dataclass, field
@@ -22,13 +24,15 @@ from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.patches import Patches
 
 SCALES = (Patches(128), Patches(64, step=2))
-SAMPLES_PER_WORD = 64
+SAMPLES_PER_WORD, KMEANS_STEPS = 32, 5  # better words give no better factors
 PATCHES_AT_ONCE = 512
 CELL = 8  # pixels along the squares in which words are counted
 REACH = 2.0  # cells: the standard deviation of the window in which a texture shows itself
 RIDGE = 0.1  # added to the swings of each word, as a share of their mean
 #: Changes of L, a and b that count as one swing. Lightness needs more, because light is uneven.
-COLOUR_UNITS = (8.0, 4.0, 4.0)
+COLOUR_UNITS = (8.0, 3.0, 3.0)
+WIDEST_SWING = 4.0  # of colour, in medians
+TINY = 1e-4  # a picture may lack a word, or be flat
 MAX_FACTORS = 64
 
 #: The superpixels and the feature both ask for a picture's factors.
@@ -81,30 +85,34 @@ def _factors(picture: Picture, count: int) -> np.ndarray:
     areas = np.bincount(cells.ravel())
 
     def cell_means(plane: np.ndarray) -> np.ndarray:
-        return np.bincount(cells.ravel(), plane.ravel()) / areas
+        return (np.bincount(cells.ravel(), plane.ravel()) / areas).astype(np.float32)
 
     words = [_words(scale, picture, inside) for scale in SCALES]
     sizes = [sum(scale.sizes) for scale in SCALES]
-    shares = np.hstack([_counts(cells, *pair) for pair in zip(words, sizes, strict=True)])
-    shares = shares / areas[:, None]
-    spreads = np.sqrt(shares.mean(0) + 1e-4)  # those of independent draws, up to a factor
+    counts = np.hstack([_counts(cells, own, size) for own, size in zip(words, sizes, strict=True)])
+    shares = np.divide(counts, areas[:, None], dtype=np.float32)
+    weights = cell_means(inside)
+    spreads = np.sqrt(np.average(shares, 0, weights) + TINY)  # as for independent draws
     colours = picture.lab / np.array(COLOUR_UNITS, np.float32)
     table = np.column_stack([shares / spreads, *map(cell_means, np.moveaxis(colours, -1, 0))])
-    weights = cell_means(inside).reshape(rows, columns)
-    table = table.reshape(rows, columns, -1).astype(np.float32)
+    grid = table.reshape(rows, columns, -1)
+    axes = _axes(grid, weights.reshape(rows, columns), len(spreads), count)
 
-    swings, vocabulary = _swings(table, weights), len(spreads)
+    factors = colours @ axes[len(spreads) :]
+    loadings = np.split(axes[: len(spreads)] / spreads[:, None], np.cumsum(sizes)[:-1])
+    for own, loading in zip(words, loadings, strict=True):
+        factors += loading.take(own, 0)
+    return factors
+
+
+def _axes(table: np.ndarray, weights: np.ndarray, words: int, count: int) -> np.ndarray:
+    """(D, count), the best first, for a (rows, columns, D) table of `words` words, then colours."""
+    swings = _swings(table, weights, words)
     ridge = np.ones(len(swings))
-    ridge[:vocabulary] = RIDGE * swings.diagonal()[:vocabulary].mean() + 1e-4
+    ridge[:words] = RIDGE * swings.diagonal()[:words].mean() + TINY
     leading = len(swings) - count, len(swings) - 1
     axes = eigh(_drifts(table, weights), swings + np.diag(ridge), subset_by_index=leading)[1]
-    axes = axes[:, ::-1].astype(np.float32)
-
-    factors = colours @ axes[vocabulary:]
-    loadings = (axes[:vocabulary] / spreads[:, None]).astype(np.float32)
-    for own, rows_of in zip(words, np.split(loadings, np.cumsum(sizes)[:-1]), strict=True):
-        factors += rows_of.take(own, 0)
-    return factors
+    return axes[:, ::-1].astype(np.float32)
 
 
 def _words(scale: Patches, picture: Picture, inside: np.ndarray) -> np.ndarray:
@@ -112,7 +120,8 @@ def _words(scale: Patches, picture: Picture, inside: np.ndarray) -> np.ndarray:
     grid, size, rng = scale.describe(picture), sum(scale.sizes), np.random.default_rng(0)
     patches = grid.reshape(-1, grid.shape[2])
     places = stretch(np.arange(len(patches)).reshape(grid.shape[:2]), inside.shape)
-    centres = kmeans(patches[rng.choice(places[inside], SAMPLES_PER_WORD * size)], size, rng)
+    examples = patches[rng.choice(places[inside], SAMPLES_PER_WORD * size)]
+    centres = kmeans(examples, size, rng, KMEANS_STEPS)
     # A product of matrices, in pieces that stay in the cache, is much quicker than `nearest`.
     offsets = np.square(centres).sum(1) / 2
     pieces = np.split(patches, range(PATCHES_AT_ONCE, len(patches), PATCHES_AT_ONCE))
@@ -133,7 +142,7 @@ def _drifts(table: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return _mean_square(means - np.average(means, 0, weights[seen]), weights[seen])
 
 
-def _swings(table: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _swings(table: np.ndarray, weights: np.ndarray, words: int) -> np.ndarray:
     """(D, D): the covariance of blocks of 2 by 2 cells, judged from blocks that lie side by side.
 
     Few such pairs straddle a border, so this is nearly the covariance within a texture.
@@ -143,7 +152,11 @@ def _swings(table: np.ndarray, weights: np.ndarray) -> np.ndarray:
     seen = np.min([weights[corner] for corner in corners], 0)
     pairs = (np.s_[:-2], np.s_[2:]), (np.s_[:, :-2], np.s_[:, 2:])
     steps = np.vstack([(blocks[a] - blocks[b]).reshape(-1, table.shape[2]) for a, b in pairs])
-    return _mean_square(steps, np.hstack([(seen[a] * seen[b]).ravel() for a, b in pairs])) / 2
+    shown = np.hstack([(seen[a] * seen[b]).ravel() for a, b in pairs])
+    if shown.any():  # colour can jump so far at a border that even a few pairs would hide it
+        largest = WIDEST_SWING * np.median(np.abs(steps[shown > 0, words:]), 0)
+        steps[:, words:] = steps[:, words:].clip(-largest, largest)
+    return _mean_square(steps, shown) / 2
 
 
 def _mean_square(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
