@@ -14,12 +14,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.linalg import eigh
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import binary_erosion, gaussian_filter, uniform_filter
 
 from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.clustering import kmeans
 from dpyseg.preprocessing.features import Feature
-from dpyseg.preprocessing.images.enlarging import stretch
+from dpyseg.preprocessing.images.enlarging import filled, stretch
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.patches import Patches
 
@@ -28,6 +28,7 @@ SAMPLES_PER_WORD, KMEANS_STEPS = 32, 5  # better words give no better factors
 PATCHES_AT_ONCE = 512
 CELL = 8  # pixels along the squares in which words are counted
 REACH = 2.0  # cells: the standard deviation of the window in which a texture shows itself
+RIM = 6  # pixels within a mask whose patches may reach beyond it
 RIDGE = 0.1  # added to the swings of each word, as a share of their mean
 #: Changes of L, a and b that count as one swing. Lightness needs more, because light is uneven.
 COLOUR_UNITS = (8.0, 3.0, 3.0)
@@ -79,7 +80,7 @@ class TextureFactors(Feature):
 def _factors(picture: Picture, count: int) -> np.ndarray:
     """(h, w, count): each pixel's words and colour, projected on the factors."""
     shape = picture.rgb.shape[:2]
-    inside = np.ones(shape, bool) if picture.inside is None else picture.inside
+    inside = np.ones(shape, bool) if picture.inside is None else _core(picture.inside)
     rows, columns = (max(1, length // CELL) for length in shape)
     cells = stretch(np.arange(rows * columns).reshape(rows, columns), shape)
     areas = np.bincount(cells.ravel())
@@ -102,7 +103,24 @@ def _factors(picture: Picture, count: int) -> np.ndarray:
     loadings = np.split(axes[: len(spreads)] / spreads[:, None], np.cumsum(sizes)[:-1])
     for own, loading in zip(words, loadings, strict=True):
         factors += loading.take(own, 0)
-    return factors
+    return factors if inside.all() else _extended(factors, inside)
+
+
+def _core(inside: np.ndarray) -> np.ndarray:
+    """The pixels whose patches lie within a mask, or all of its pixels if it is too thin."""
+    core = binary_erosion(inside, iterations=RIM, border_value=1)
+    return core if core.any() else inside
+
+
+def _extended(factors: np.ndarray, core: np.ndarray) -> np.ndarray:
+    """Outside the core, the mean over its nearby part.
+
+    A mask cuts crumbs from superpixels, and the mean of so few pixels would be a wild outlier.
+    """
+    shares = uniform_filter(core.astype(np.float32), 4 * CELL)
+    sums = uniform_filter(factors * core[..., None], 4 * CELL, axes=(0, 1))
+    means = filled(sums / shares.clip(TINY)[..., None], core)
+    return np.where(core[..., None], factors, means)
 
 
 def _axes(table: np.ndarray, weights: np.ndarray, words: int, count: int) -> np.ndarray:

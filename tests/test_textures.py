@@ -60,6 +60,14 @@ def test_what_a_mask_hides_does_not_shape_the_factors():
     assert abs(np.corrcoef(first, second)[0, 1]) > 0.999
 
 
+def test_crumbs_at_the_rim_of_a_mask_are_no_outliers():
+    mask = np.hypot(ROW - 88, COLUMN - 104) < 85
+    (scene,) = dpyseg.preprocess(mosaic(TRUTH), mask=mask, superpixels=TextureWatershed())
+    values, crumbs = scene.values["texture_factors"].numpy(), scene.graph.areas < 40
+    assert crumbs.any()
+    assert values[crumbs].var(0).sum() < values[~crumbs].var(0).sum()
+
+
 @pytest.mark.parametrize(("shape", "contrast"), [((1, 1), 1), ((3, 70), 256), ((40, 50), 1)])
 def test_tiny_and_flat_images_are_one_segment(shape, contrast):
     image = np.random.default_rng(0).integers(contrast, size=shape, dtype=np.uint8)
