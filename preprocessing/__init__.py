@@ -8,6 +8,7 @@ from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.images.raster import ImageError
 from dpyseg.preprocessing.images.reading import read_image
+from dpyseg.preprocessing.palette import Palette
 from dpyseg.preprocessing.pipeline import preprocess
 from dpyseg.preprocessing.pretrained import Pretrained
 from dpyseg.preprocessing.sift import DenseSIFT
@@ -29,6 +30,7 @@ __all__ = [
     "ImageError",
     "Mean",
     "NormalizedCuts",
+    "Palette",
     "Pattern",
     "Picture",
     "Pretrained",

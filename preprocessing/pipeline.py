@@ -103,7 +103,7 @@ def scene_of(
 ) -> Scene:
     """No superpixel has `marks` of two ids. `grids` saves describing the picture again."""
     graph = picture.masked(vocabulary.superpixels(picture))
+    graph, grids = vocabulary.cut(graph, grids or describe(vocabulary.features, picture))
     graph = marks.parting(graph) if marks else graph
-    grids = grids or describe(vocabulary.features, picture)
     counts, values = vocabulary.count(graph, grids), vocabulary.average(graph, grids)
     return Scene(graph, counts, picture.size, picture.rgb, picture.mask, values)

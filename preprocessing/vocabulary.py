@@ -12,7 +12,9 @@ from dpyseg.preprocessing.features import Feature
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import stretch
 from dpyseg.preprocessing.images.picture import Picture
+from dpyseg.preprocessing.palette import SAMPLES, Palette, pixel_words
 from dpyseg.preprocessing.superpixels.base import Superpixels
+from dpyseg.preprocessing.superpixels.cutting import cut_along
 
 EXAMPLE_IMAGES = 96  # at most this many images shape a vocabulary
 SAMPLES_PER_WORD = (64, 512)  # descriptors from a lone image, and from all images together
@@ -51,6 +53,7 @@ def sample_descriptors(
     per_word = min(SAMPLES_PER_WORD[0], -(-SAMPLES_PER_WORD[1] // images))
     flat = {name: grid.reshape(-1, grid.shape[2]) for name, grid in grids.items()}
     sizes = {f.name: per_word * max(f.sizes, default=0) for f in features}
+    sizes |= {f.name: SAMPLES // images for f in features if isinstance(f, Palette)}
     return {name: rng.choice(flat[name], size) for name, size in sizes.items()}
 
 
@@ -82,6 +85,9 @@ class Vocabulary:
             if feature.shares:
                 centres[feature.name] = np.eye(sum(feature.sizes), dtype=np.float32)
                 continue
+            if isinstance(feature, Palette):
+                centres[feature.name] = feature.learn([own[feature.name] for own in samples], rng)
+                continue
             points = np.concatenate([sample[feature.name] for sample in samples])
             # Too few distinct points leave repeated centres, which are never the first nearest.
             levels = [
@@ -91,12 +97,24 @@ class Vocabulary:
             centres[feature.name] = np.concatenate(levels)
         return cls(superpixels, tuple(features), centres)
 
+    def cut(self, graph: Graph, grids: Descriptors) -> tuple[Graph, Descriptors]:
+        """Superpixels that each hold one word of any `Palette`, and its grid as (h, w, 1) words."""
+        for name in (feature.name for feature in self.features if isinstance(feature, Palette)):
+            words = stretch(pixel_words(grids[name], self.centres[name]), graph.index.shape)
+            graph, own = cut_along(graph, words)
+            grids = grids | {name: graph.spread(own)[..., None]}
+        return graph, grids
+
     def count(self, graph: Graph, grids: Descriptors) -> dict[str, torch.Tensor]:
-        """(N, V) counts for each histogram."""
+        """(N, V) counts for each histogram, given the grids that `cut` returns."""
         counts = {}
         for feature in (each for each in self.features if not each.averaged):
             if feature.shares:
                 counts[feature.name] = torch.from_numpy(_add_shares(grids[feature.name], graph))
+                continue
+            if isinstance(feature, Palette):
+                words = graph.means(grids[feature.name])[:, 0].round().astype(int)
+                counts[feature.name] = torch.from_numpy(np.eye(feature.words, dtype=int)[words])
                 continue
             levels = np.split(self.centres[feature.name], np.cumsum(feature.sizes)[:-1])
             columns = [count_words(grids[feature.name], centres, graph) for centres in levels]

@@ -22,11 +22,20 @@ from dpyseg.models import HPY, Appearance, MultiImageDPY
 from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.kernels.contours import ContourKernel
-from dpyseg.preprocessing import Colour, Embedding, Feature, Pattern, Superpixels, Watershed
+from dpyseg.preprocessing import (
+    Colour,
+    Embedding,
+    Feature,
+    Palette,
+    Pattern,
+    Superpixels,
+    Watershed,
+)
 from dpyseg.preprocessing.checks import check_count, check_positive, check_seed
 from dpyseg.preprocessing.images.reading import ImageSource
+from dpyseg.preprocessing.palette import PALETTE
 from dpyseg.preprocessing.pretrained import pretrained_features
-from dpyseg.preprocessing.vocabulary import check_methods
+from dpyseg.preprocessing.vocabulary import Vocabulary, check_methods
 
 APPEARANCE = Appearance(concentration=0.3, adaptation=0.9, data_share=0.2)
 _SETTINGS: dict[str, Any] = {
@@ -40,6 +49,12 @@ MODELS = {"dpy": MultiImageDPY(kernel=ContourKernel(), **_SETTINGS), "hpy": HPY(
 SUPERPIXEL_COUNT = 500
 WORDS = (8, 16, 32)
 FEATURES = (Colour(WORDS), Pattern(WORDS), Embedding(WORDS))
+#: Words that lie plainly apart are not mixed within a kind of thing, so their prior need not grow
+#: with the data. A prior that did would swamp a rare category.
+PALETTE_APPEARANCE = Appearance(concentration=0.1, adaptation=0.0)
+#: It must outweigh the other histograms together. Those reach beyond a small thing, and so find it
+#: like the ground around it, and like small things of any other kind.
+PALETTE_WEIGHT = 4.0
 
 Images = ImageSource | Iterable[ImageSource] | Mapping[str, ImageSource]
 
@@ -76,7 +91,7 @@ def discover(
         For the categories that the same call found before, as in `Collection.named`.
     superpixels, features, pretrained
         As for `preprocess`. The default features are colour, pattern and embedding, or with
-        `pretrained` its words alone.
+        `pretrained` its words alone. A `Palette` joins them if small things plainly stand out.
     out
         A folder for label images, the table of cover, the report, the saved model, and the cache
         from which a run that was killed resumes. Without it, a temporary folder holds the cache.
@@ -119,11 +134,12 @@ def discover(
         check_count(name, value, 10**6)
     path = None if out is None else Path(out).absolute()
     items = [NamedImage(*named) for named in named_images(images, path).items()]
+    palette = (Palette(),) if features is None else ()
     if features is None and pretrained:
         features = ()  # beside pretrained words, the others only blur the categories
     elif features is None:
         features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
-    features = (*features, *pretrained_features(pretrained))
+    features = (*features, *pretrained_features(pretrained), *palette)
     given = {} if names is None else category_names(names, MAX_TRUNCATION)
     named = tuple(sorted(given.items()))
     with session(items, path, client, jobs, progress, seed) as run:
@@ -134,6 +150,7 @@ def discover(
         run.begin(request)
         scenes = stages.scenes(items, superpixels, features)
         list(stages.each("Preprocessing", partial(tasks.prepare, scenes), stages.usable(items)))
+        declared = _with_palette(declared, scenes.vocabulary)
         state = stages.train(items, scenes, declared, schedule)
         collection = Collection(declared, scenes.vocabulary, state.shared, seed)
         collection = collection.named(names) if names is not None else collection
@@ -146,6 +163,15 @@ def discover(
     if len(result.shares) == declared.category_truncation > 1:
         warnings.warn("ran out of categories: raise category_truncation", FitWarning, stacklevel=2)
     return result
+
+
+def _with_palette(model: HierarchicalModel, vocabulary: Vocabulary) -> HierarchicalModel:
+    """With settings for the palette if it observes one, and none otherwise. Its own come first."""
+    likelihoods = {PALETTE: PALETTE_APPEARANCE} | dict(model.likelihoods)
+    weights = {PALETTE: PALETTE_WEIGHT} | dict(model.feature_weights)
+    if PALETTE not in vocabulary.centres or PALETTE not in (model.histograms or [PALETTE]):
+        del likelihoods[PALETTE], weights[PALETTE]
+    return replace(model, likelihoods=likelihoods, feature_weights=weights)
 
 
 def _with_breadth(model: HierarchicalModel, breadth: float) -> HierarchicalModel:

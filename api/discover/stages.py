@@ -29,7 +29,8 @@ from dpyseg.inference.minibatch.local_step import check_shareable, shared_prior
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.isolation import single_threaded
 from dpyseg.models.tracing.structure import Structure
-from dpyseg.preprocessing import Feature, ImageError, Superpixels, Vocabulary
+from dpyseg.preprocessing import Feature, ImageError, Palette, Superpixels, Vocabulary
+from dpyseg.preprocessing.palette import distinct_words
 from dpyseg.preprocessing.vocabulary import EXAMPLE_IMAGES
 
 
@@ -79,6 +80,11 @@ class Stages:
             centres = cached(self.cache / f"words-{key}.npz", learn)
         except _LostImages:
             return self.scenes(items, superpixels, features)
+        # A palette that has found no small things says nothing, and would only cost time.
+        palettes = (f for f in features if isinstance(f, Palette))
+        idle = [f for f in palettes if distinct_words(centres[f.name]) < 2]
+        features = tuple(f for f in features if f not in idle) or features
+        centres = {f.name: centres[f.name] for f in features}
         words = hashlib.sha256(b"".join(x.tobytes() for x in centres.values())).hexdigest()
         folder = self.cache / f"scenes-{cache_key(superpixels, features, words)}"
         return SceneCache(folder, Vocabulary(superpixels, features, centres))

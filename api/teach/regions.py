@@ -25,6 +25,7 @@ from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing import Data, ImageError, Picture, Scene, Vocabulary
 from dpyseg.preprocessing.images.reading import Pixels, read_pixels
 from dpyseg.preprocessing.marks import Marks
+from dpyseg.preprocessing.palette import palette_words
 from dpyseg.preprocessing.pipeline import scene_of
 from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, by_area, connected_segments
 
@@ -81,13 +82,16 @@ def _pieces(scene: Scene, regions: np.ndarray, marked: np.ndarray) -> np.ndarray
     A small one with no mark joins a large neighbour whose first histogram, usually of colour, is
     like its own. It is a sliver, set apart only by features that reach across an edge nearby.
     """
-    pieces = connected_segments(scene.graph, regions, 0)
+    # There may be far more small things than a fit has regions.
+    words = palette_words(scene.counts, len(scene))
+    pieces = connected_segments(scene.graph, regions * (words.max() + 1) + words, 0)
     if not scene.counts:
         return pieces
     own = _pooled(scene, torch.from_numpy(pieces), torch.empty(0))
     roots, large = next(iter(own.counts.values())).numpy(), own.shares.numpy() >= SMALLEST_SEGMENT
     likeness = np.zeros((len(large), len(large)))
-    for here, there in (ends := pieces[scene.graph.edges.T], ends[::-1]):
+    edges = scene.graph.edges[np.equal(*words[scene.graph.edges.T])]
+    for here, there in (ends := pieces[edges.T], ends[::-1]):
         likeness[here, there] = (roots[here] * roots[there]).sum(1) * large[there]
     joins = ~large & (likeness.max(1) > ALIKE) & (np.bincount(pieces, marked) == 0)
     owners = np.where(joins, likeness.argmax(1), np.arange(len(large)))

@@ -31,7 +31,7 @@ from dpyseg.inference.classes import (
 from dpyseg.inference.minibatch.global_step import SAMPLE_IMAGES
 from dpyseg.models import TaughtClasses
 from dpyseg.models.isolation import single_threaded
-from dpyseg.preprocessing import Colour, Feature, ImageError, Mean, Superpixels, Watershed
+from dpyseg.preprocessing import Colour, Feature, ImageError, Mean, Palette, Superpixels, Watershed
 from dpyseg.preprocessing.checks import check_count, check_seed
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL
 from dpyseg.preprocessing.pretrained import pretrained_features
@@ -81,7 +81,8 @@ def teach(
         The default is ``TaughtClasses()`` or, with `pretrained`, settings that suit that.
     superpixels, features, pretrained
         As for `preprocess`. The default features are colour, pattern and embedding or, with
-        `pretrained`, colour and the transformer's mean features.
+        `pretrained`, colour and the transformer's mean features. A `Palette` joins them if small
+        things plainly stand out.
     out, client, jobs, progress, seed
         As for `discover`. After further marks, only the images that got them are fitted again.
 
@@ -153,13 +154,14 @@ def _methods(
 ) -> tuple[Superpixels, tuple[Feature, ...]]:
     """The patch features describe the regions and, if they are DINOv2's, guide the contours."""
     transformers = pretrained_features(pretrained)
+    palette = (Palette(),) if features is None else ()
     if features is None and transformers:
         features = (Colour(WORDS),)
     elif features is None:
         features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
     if type(superpixels) is Watershed and any(x.model == DEFAULT_MODEL for x in transformers):
         superpixels = replace(superpixels, pretrained=True, patches=transformers[0].patches)
-    return superpixels, (*features, *map(Mean, transformers))
+    return superpixels, (*features, *map(Mean, transformers), *palette)
 
 
 def _sample(items: list[NamedImage]) -> list[NamedImage]:

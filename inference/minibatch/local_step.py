@@ -21,12 +21,13 @@ from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.isolation import isolated, seeded
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import ImageStructure, Program, Structure
-from dpyseg.preprocessing.data import Data
-from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.data import Data, Scene
+from dpyseg.preprocessing.palette import palette_words
 from dpyseg.preprocessing.superpixels.merging import by_area
 
 STEPS = 60
 TOLERANCE = 4e-3
+LARGEST_POCKET = 0.15  # as a share of the image
 
 
 class ImageStatistics(NamedTuple):
@@ -66,7 +67,7 @@ def shared_prior(structure: Structure, totals: Tensor) -> SharedFactors:
 def first_regions(model: HierarchicalModel, data: Data, seed: int) -> Tensor:
     """(M, S): the statistics of an image's regions, before there are any categories."""
     image = check_shareable(model, data).images[0]
-    return _pooled(image, _first_labels(image, data[0].graph, seed))
+    return _pooled(image, _first_labels(image, data[0], seed))
 
 
 def fit_locally(model: HierarchicalModel, shared: SharedFactors, data: Data, seed: int) -> Run:
@@ -74,7 +75,7 @@ def fit_locally(model: HierarchicalModel, shared: SharedFactors, data: Data, see
     structure, graph = check_shareable(model, data), data[0].graph
     image = structure.images[0]
     if image.borders or (image.basis and graph.contours.any()):
-        labels = _first_labels(image, graph, seed)
+        labels = _first_labels(image, data[0], seed)
     else:  # with no contours to follow, each likely category starts as a region
         likeliest = shared.scores(image.evidence).argmax(1).numpy()
         labels = by_area(likeliest, graph.areas).clip(max=image.size - 1)
@@ -99,12 +100,34 @@ def local_statistics(
     return ImageStatistics(run.level, regions.to(evidence))
 
 
-def _first_labels(image: ImageStructure, graph: Graph, seed: int) -> np.ndarray:
+def _first_labels(image: ImageStructure, scene: Scene, seed: int) -> np.ndarray:
     """The best partition under observed borders, else the finest contour cut or a clustering."""
-    rng = np.random.default_rng(seed)
+    graph, rng = scene.graph, np.random.default_rng(seed)
     if image.basis and graph.contours.any() and not image.borders:
-        return find_labellings(image, graph, "contours", rng)[0]
-    return find_labellings(image, graph, "auto", rng)[-1]
+        labels = find_labellings(image, graph, "contours", rng)[0]
+    else:
+        labels = find_labellings(image, graph, "auto", rng)[-1]
+    return _with_things(labels, scene, image.size)
+
+
+def _with_things(labels: np.ndarray, scene: Scene, most: int) -> np.ndarray:
+    """At most `most` regions: one for each kind of small thing, and the rest for the ground.
+
+    A region need not be connected. But no cut along contours finds one that is in many pieces, and
+    steps of SVI mostly move superpixels between the regions that there are.
+    """
+    words, areas = palette_words(scene.counts, len(scene)), scene.graph.areas
+    things = words > 0
+    if not things.any():
+        return labels
+    # Contours run from one thing to the next, and enclose pockets of the same ground as elsewhere.
+    far = scene.graph.adjacency(np.ones(len(scene.graph.edges))) @ things + things == 0
+    pocket = np.bincount(labels, areas * far) < 0.5 * (sizes := np.bincount(labels, areas))
+    pocket &= sizes < LARGEST_POCKET * areas.sum()
+    largest = np.bincount(labels, areas * ~things).argmax()
+    ground = by_area(np.where(things | pocket[labels], largest, labels), areas)
+    ground[ground >= most - len(np.unique(words[things]))] = 0
+    return by_area(np.where(things, ground.max() + words, ground), areas).clip(max=most - 1)
 
 
 def _pooled(image: ImageStructure, labels: np.ndarray) -> Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from dpyseg.preprocessing.graph import Graph, crossings
+from dpyseg.preprocessing.superpixels.cutting import CERTAIN
 
 REACH = 0.5  # the standard deviation of a pixel's neighbourhood, in sides of a superpixel
 FIRM = 0.35  # the contour at which a border stays exactly where it is
@@ -33,5 +34,9 @@ def smoothed(graph: Graph, ids: np.ndarray) -> np.ndarray:
             found = blurred(mine * np.uint8(255)) + mine * (lead + 1)
             np.copyto(best, number, where=(found > votes) & (grid >= 0))
             np.maximum(votes, found, out=votes)
-        grid = best
+        # Near a border that moves, the vote would also wear away small things of another kind.
+        ends = own[graph.edges[graph.contours >= CERTAIN]].T
+        apart = np.zeros((len(present), len(present)), bool)
+        apart[*ends] = apart[*ends[::-1]] = True
+        grid = np.where(apart[grid, best], grid, best)
     return np.append(present, -1).astype(np.int32)[grid]
