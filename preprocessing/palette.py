@@ -1,11 +1,11 @@
 """The colours of small things that lie plainly apart from the ground around them."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.ndimage import gaussian_filter, maximum_filter, median_filter, uniform_filter
-from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 from skimage.measure import label
@@ -23,7 +23,7 @@ PALETTE = "palette"  # the name of its histogram
 SAMPLES = 100_000  # pixels from all images together, so that a thousandth of them shows as a mode
 SHADES = 16  # the colours that stand for one word
 RAREST = 2e-4  # the least share of the pixels that makes a word
-FEWEST_IMAGES = 1.5  # that have a word. Images with unequal amounts of it count as fewer
+FEWEST_IMAGES = 1.2  # that have a word, each counted by its amount over the largest amount
 LEAST_IMAGE_SHARE = 0.03  # the same, in a large collection
 DEPTH = 2.0  # how many times denser a mode is than any path from it to a higher one
 STANDING_OUT = 0.7  # the least share of a word's pixels that are unlike the ground around them
@@ -70,14 +70,18 @@ class Palette(Feature):
         pure = points[:, 3] == points[:, 3].max()
         colours = points[pure, :3]
         modes = np.unique(_modes(colours), return_inverse=True)[1]
-        table = coo_array((np.ones(len(modes)), (modes, images[pure]))).toarray()
-        sizes = table.sum(1)
+        sizes = np.bincount(modes)
         small = np.bincount(modes, points[pure, 4]) >= STANDING_OUT * sizes
         small[sizes.argmax()] = False
         # Among many photographs, some always have a colour of their own. That is no category.
         needed = min(max(FEWEST_IMAGES, LEAST_IMAGE_SHARE * len(samples)), len(samples) / 2)
-        recurs = sizes**2 / np.square(table).sum(1) >= needed
-        plain = small & recurs & (sizes >= RAREST * len(modes))
+        plain = small & (sizes >= RAREST * len(modes))
+        for mode in np.flatnonzero(plain):
+            own = colours[modes == mode]
+            # Blends count here, since the thinnest things have hardly any pure pixels.
+            reach = np.median(cdist(own, [own.mean(0)])) + BIN
+            amounts = np.bincount(images, cdist(points[:, :3], [own.mean(0)])[:, 0] <= reach)
+            plain[mode] = amounts.sum() >= needed * amounts.max()
         things = np.argsort(-sizes * plain, kind="stable")[: min(plain.sum(), self.words - 1)]
         if not len(things):
             return np.tile(colours.mean(0), (self.words, SHADES))
@@ -143,7 +147,9 @@ def _modes(colours: np.ndarray) -> np.ndarray:
     np.add.at(counts, cells, 1)
     # The floor keeps a few stray pixels from being a mode.
     height = np.log(gaussian_filter(counts, 1, mode="constant") + 1e-6 * len(colours))
-    peaks = label(h_maxima(height, np.log(DEPTH)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Setting the shape")  # scikit-image, under NumPy 2.5
+        peaks = label(h_maxima(height, np.log(DEPTH)))
     if peaks.max() < 2:
         return np.zeros(len(colours), int)
     basins = watershed(-height, peaks)[cells] - 1

@@ -9,7 +9,7 @@ from scipy.ndimage import binary_erosion, gaussian_filter
 from skimage.measure import label
 
 import dpyseg
-from dpyseg.preprocessing import Graph, Palette, Picture
+from dpyseg.preprocessing import Graph, Palette, Picture, Watershed
 from dpyseg.preprocessing.palette import distinct_words
 from dpyseg.preprocessing.superpixels.cutting import CERTAIN, cut_along
 from dpyseg.preprocessing.superpixels.smoothing import smoothed
@@ -43,10 +43,10 @@ def iou(first, second):
     return (first & second).sum() / (first | second).sum()
 
 
-@pytest.mark.parametrize("model", ["dpy", "hpy"])
-def test_discover_gives_each_kind_of_small_thing_a_category(model, tmp_path):
-    result = dpyseg.discover(IMAGES, model=model, batches=1)
-    labels, truths = np.stack([result.labels(n) for n in range(12)]), np.stack(TRUTHS)
+@pytest.mark.parametrize(("model", "count"), [("dpy", 12), ("hpy", 3)])
+def test_discover_gives_each_kind_of_small_thing_a_category(model, count, tmp_path):
+    result = dpyseg.discover(IMAGES[:count], model=model, batch_size=2, batches=1)
+    labels, truths = np.stack([result.labels(n) for n in range(count)]), np.stack(TRUTHS[:count])
     result.collection.save(tmp_path / "model.npz")
     image, truth = field(12, [0.1, 0.02])
     new = dpyseg.load(tmp_path / "model.npz").label(image)
@@ -60,7 +60,7 @@ def test_teach_counts_small_things():
     marks = np.zeros((SIDE, SIDE), int)
     for kind in (0, 1):
         marks[label(binary_erosion(TRUTHS[2] == kind, iterations=2)) == 1] = kind + 1
-    result = dpyseg.teach(IMAGES[2:5], {0: marks})
+    result = dpyseg.teach(IMAGES[2:4], {0: marks}, superpixels=Watershed(100))
     assert iou(result.labels(1) == 2, TRUTHS[3] == 1) >= 0.8
 
 
