@@ -46,6 +46,6 @@ def _without_specks(kinds: np.ndarray, inside: np.ndarray) -> np.ndarray:
     things = label(np.where(inside, kinds + 1, 0), connectivity=1)
     sizes = np.bincount(things.ravel())
     sizes[0] = 0
-    too_many = np.sort(sizes)[::-1][MOST_THINGS:].max(initial=0)
+    too_many = int(np.sort(sizes)[::-1][MOST_THINGS:].max(initial=0))
     kept = sizes >= max(SMALLEST_THING, too_many + 1)
     return filled(kinds, kept[things]) if kept.any() else np.full_like(kinds, kinds[inside].min())
