@@ -5,8 +5,17 @@ from dataclasses import dataclass, fields, replace
 from types import MappingProxyType
 from typing import Any, Self
 
-from dpyseg.models import DPY, Gaussian, Model
-from dpyseg.preprocessing import Feature, Spectrum, StepWatershed, Superpixels, Watershed
+from dpyseg.models import DPY, Borders, Gaussian, Model
+from dpyseg.preprocessing import (
+    Colour,
+    Feature,
+    Patches,
+    Spectrum,
+    StepWatershed,
+    Superpixels,
+    TextureWatershed,
+    Watershed,
+)
 from dpyseg.preprocessing.checks import check_count, make_plain
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS
 from dpyseg.preprocessing.vocabulary import check_methods
@@ -79,6 +88,17 @@ PRESETS = MappingProxyType(
             shared_features=[Spectrum((8, 16, 32))],
             working_size=None,
             race=False,
+        ),
+        "texture": Preset(
+            model=DPY(
+                detail=0.3,
+                likelihoods={"texture_factors": Gaussian(spread=0.1, concentration=30, variance=1)},
+                borders=Borders(inside=-0.25, between=0.25, spread=0.58, per_detail=0),
+            ),
+            superpixels=TextureWatershed(),
+            features=TextureWatershed.features,
+            shared_features=[Patches(), Patches(step=2), Colour((8, 16))],
+            working_size=None,
         ),
     }
 )

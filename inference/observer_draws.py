@@ -51,7 +51,7 @@ class ObserverDraws:
         self._most = None if shared else self._image.size
 
     def draws(self, count: int, seed: int) -> np.ndarray:
-        """(count, N) pieces without specks, as `Pieces` gives them."""
+        """(count, N) regions, without specks."""
         rng, search = np.random.default_rng(seed), self._search
         batches = -(-count * len(search.cells) // REGIONS_AT_ONCE)
         with isolated(seed), single_threaded():
@@ -60,7 +60,7 @@ class ObserverDraws:
             if not self._rough:
                 return regions
             pieces = Pieces(self._graph, search.superpixels)
-            return np.stack([pieces(self._settled(z, rng)) for z in regions])
+            return np.stack([pieces.tidied(self._settled(z, rng)) for z in regions])
 
     def rivals(self, count: int) -> list[np.ndarray]:
         """(N,) starts that the model itself likes best, of which a fit runs only two."""
@@ -74,7 +74,7 @@ class ObserverDraws:
         regions = np.empty((count, len(self._graph)), int)
         for _ in range(ATTEMPTS):
             cells = search.drawn(self._observers, len(todo), rng, self._most)
-            cells = without_specks(search.cells.partitioned(cells), areas)
+            cells = without_specks(search.cells.grouped(cells), areas)
             regions[todo] = cells[:, search.cell_of]
             if not len(todo := todo[cells.max(1) == 0]) or self._blank:
                 break

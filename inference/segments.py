@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from dpyseg.guides import Guide
 from dpyseg.inference.record import Fit
@@ -48,6 +49,12 @@ class Pieces:
         images, graph = fitted_structure(fit).images, fit.data[0].graph
         with torch.no_grad(), single_threaded():
             return cls(graph, Collapsed.of(images[0], graph) if images else None)
+
+    def tidied(self, regions: np.ndarray) -> np.ndarray:
+        """(N,): the same regions, with each speck in that of the neighbour which it joins."""
+        pieces = self(regions)
+        overlaps = sparse.coo_array((self.graph.areas, (pieces, regions)))
+        return overlaps.toarray().argmax(1)[pieces]
 
     def __call__(self, regions: np.ndarray) -> np.ndarray:
         """(N,) from (N,). With no evidence to weigh, every small piece goes."""

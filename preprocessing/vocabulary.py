@@ -13,7 +13,9 @@ from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import stretch
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS, Picture
 from dpyseg.preprocessing.images.raster import ImageError
+from dpyseg.preprocessing.palette import PALETTE, SAMPLES, Palette, pixel_words
 from dpyseg.preprocessing.superpixels.base import Superpixels
+from dpyseg.preprocessing.superpixels.cutting import cut_along
 
 MOST_WORKING = 1024**2  # pixels that are fitted as one image
 EXAMPLE_IMAGES = 96  # at most this many images shape a vocabulary
@@ -53,6 +55,7 @@ def sample_descriptors(
     per_word = min(SAMPLES_PER_WORD[0], -(-SAMPLES_PER_WORD[1] // images))
     flat = {name: grid.reshape(-1, grid.shape[2]) for name, grid in grids.items()}
     sizes = {f.name: per_word * max(f.sizes, default=0) for f in features}
+    sizes |= {f.name: SAMPLES // images for f in features if isinstance(f, Palette)}
     return {name: rng.choice(flat[name], size) for name, size in sizes.items()}
 
 
@@ -86,6 +89,9 @@ class Vocabulary:
             if feature.shares:
                 centres[feature.name] = np.eye(sum(feature.sizes), dtype=np.float32)
                 continue
+            if isinstance(feature, Palette):
+                centres[feature.name] = feature.learn([own[feature.name] for own in samples], rng)
+                continue
             points = np.concatenate([sample[feature.name] for sample in samples])
             origin, units = _frame(feature, points)
             points = (points - origin) / units
@@ -97,12 +103,24 @@ class Vocabulary:
             centres[feature.name] = np.concatenate(levels) * units + origin
         return cls(superpixels, tuple(features), centres, working_size)
 
+    def cut(self, graph: Graph, grids: Descriptors) -> tuple[Graph, Descriptors]:
+        """Superpixels that each hold one word of any `Palette`, and its grid as (h, w, 1) words."""
+        for name in (feature.name for feature in self.features if isinstance(feature, Palette)):
+            words = stretch(pixel_words(grids[name], self.centres[name]), graph.index.shape)
+            graph, own = cut_along(graph, words)
+            grids = grids | {name: graph.spread(own)[..., None]}
+        return graph, grids
+
     def count(self, graph: Graph, grids: Descriptors) -> dict[str, torch.Tensor]:
-        """(N, V) counts for each histogram."""
+        """(N, V) counts for each histogram, given the grids that `cut` returns."""
         counts = {}
         for feature in (each for each in self.features if not each.averaged):
             if feature.shares:
                 counts[feature.name] = torch.from_numpy(_add_shares(grids[feature.name], graph))
+                continue
+            if isinstance(feature, Palette):
+                words = graph.means(grids[feature.name])[:, 0].round().astype(int)
+                counts[feature.name] = torch.from_numpy(np.eye(feature.words, dtype=int)[words])
                 continue
             grid, words = grids[feature.name], self.centres[feature.name]
             if feature.standardised:
@@ -130,7 +148,8 @@ class Vocabulary:
 def check_lengths(centres: Mapping[str, np.ndarray], grids: Descriptors, image: str) -> None:
     """Refuse an image whose descriptors are not as long as others', as when its bands differ."""
     for name, grid in grids.items():
-        if (found := grid.shape[-1]) != (expected := centres[name].shape[-1]):
+        found, expected = grid.shape[-1], centres[name].shape[-1]
+        if found != expected and name != PALETTE:  # each of whose words is several colours
             unit = "bands" if name == "spectrum" else f"values of {name!r} for each pixel"
             raise ImageError(f"{image}: it has {found} {unit}, where the others have {expected}")
 

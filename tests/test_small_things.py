@@ -28,7 +28,7 @@ def fields(side):
 
 def found_discs(labels):
     overlaps = []
-    for disc in (DISCS == number for number in range(1, 101)):
+    for disc in (number == DISCS for number in range(1, 101)):
         own = labels == np.bincount(labels[disc]).argmax()
         overlaps.append((own & disc).sum() / (own | disc).sum())
     return np.count_nonzero(np.greater(overlaps, 0.8))

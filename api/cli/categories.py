@@ -8,8 +8,9 @@ from typing import Any
 
 from dpyseg.api.cli.batch import Batch, Outcome
 from dpyseg.api.cli.commands import SUPERPIXELS
+from dpyseg.api.discover.methods import SUPERPIXEL_COUNT
 from dpyseg.api.discover.result import Discovery
-from dpyseg.api.discover.run import SUPERPIXEL_COUNT, Images, discover
+from dpyseg.api.discover.run import Images, discover
 from dpyseg.api.files.finding import find_images, name_images
 from dpyseg.api.files.fingerprints import fingerprint
 from dpyseg.api.files.hashes import archive_digest, cache_key
@@ -48,11 +49,11 @@ def _run[R](
     images: Images,
     most_images: int,
     out: Path,
-    superpixels: str,
+    superpixels: str | None,
     jobs: int | None,
     **options: Any,
 ) -> R:
-    options["superpixels"] = SUPERPIXELS[superpixels](SUPERPIXEL_COUNT)
+    options["superpixels"] = superpixels and SUPERPIXELS[superpixels](SUPERPIXEL_COUNT)
     options["jobs"] = default_jobs(most_images) if jobs is None else jobs
     with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
         result = work(images, out=out, progress=True, **options)

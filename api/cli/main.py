@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     renaming = "names of the categories, as in '3 sky'; those with the same name are merged"
     discover = command("discover", "find the categories that photographs share")
     _add_images(discover, out=collection)
-    _add_preprocessing(discover)
+    _add_preprocessing(discover, presets=True)
     add = discover.add_argument
     add("--model", choices=("dpy", "hpy"), default="dpy", help="default %(default)s")
     add("--breadth", type=float, help="from 0.02 (many categories) to 0.5 (few); default 0.2")
@@ -112,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--markers", type=Path, required=True, metavar="FOLDER", help=marks)
     classes = "names of the classes, one a line, as in 'sky', '3 sky' or '#ff0000 sky'"
     add("--names", type=Path, metavar="FILE", help=classes)
-    _add_preprocessing(teach)
+    _add_preprocessing(teach, presets=True)
     _add_jobs(teach)
     _add_scheduler(teach)
 

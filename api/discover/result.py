@@ -23,6 +23,7 @@ from dpyseg.api.files.writing import atomically
 from dpyseg.api.labeller import Labeller
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.preprocessing import ImageError, Picture, Scene
+from dpyseg.preprocessing.images.enlarging import stretch
 from dpyseg.preprocessing.images.reading import name_of
 from dpyseg.preprocessing.superpixels.smoothing import smoothed
 
@@ -122,9 +123,8 @@ class Discovery[L: Labeller = Collection]:
             with suppress(ImageError, MemoryError):
                 with unchanged(item.source, item.digest):
                     rgb = Picture.read(item.source).rgb
-                yield ReportImage(
-                    item.name, rgb, self._grid(number)[1], self.labelled[number].cover
-                )
+                grid = stretch(self._grid(number)[1], rgb.shape)
+                yield ReportImage(item.name, rgb, grid, self.labelled[number].cover)
 
     def __repr__(self) -> str:
         return f"Discovery({len(self.shares)} categories in {len(self.items)} images)"

@@ -6,15 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dpyseg.api.discover import tasks
 from dpyseg.api.discover.cache import NamedImage
+from dpyseg.api.discover.methods import chosen_methods
 from dpyseg.api.discover.result import Discovery
 from dpyseg.api.discover.session import session
 from dpyseg.api.files.finding import named_images
 from dpyseg.api.files.hashes import cache_key
 from dpyseg.api.files.names import Names, category_names
+from dpyseg.api.presets import Preset
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.inference.minibatch.global_step import Schedule
 from dpyseg.inference.record import FitWarning
@@ -22,11 +24,15 @@ from dpyseg.models import HPY, Appearance, MultiImageDPY
 from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.kernels.contours import ContourKernel
-from dpyseg.preprocessing import Colour, Embedding, Feature, Pattern, Superpixels, Watershed
+from dpyseg.preprocessing import (
+    Feature,
+    Superpixels,
+)
 from dpyseg.preprocessing.checks import check_count, check_positive, check_seed
 from dpyseg.preprocessing.images.reading import ImageSource
+from dpyseg.preprocessing.palette import PALETTE
 from dpyseg.preprocessing.pretrained import pretrained_features
-from dpyseg.preprocessing.vocabulary import check_methods
+from dpyseg.preprocessing.vocabulary import Vocabulary
 
 APPEARANCE = Appearance(concentration=0.3, adaptation=0.9, data_share=0.2)
 _SETTINGS: dict[str, Any] = {
@@ -37,9 +43,12 @@ _SETTINGS: dict[str, Any] = {
     "borders": None,
 }
 MODELS = {"dpy": MultiImageDPY(kernel=ContourKernel(), **_SETTINGS), "hpy": HPY(**_SETTINGS)}
-SUPERPIXEL_COUNT = 500
-WORDS = (8, 16, 32)
-FEATURES = (Colour(WORDS), Pattern(WORDS), Embedding(WORDS))
+#: Words that lie plainly apart are not mixed within a kind of thing, so their prior need not grow
+#: with the data. A prior that did would swamp a rare category.
+PALETTE_APPEARANCE = Appearance(concentration=0.1, adaptation=0.0)
+#: It must outweigh the other histograms together. Those reach beyond a small thing, and so find it
+#: like the ground around it, and like small things of any other kind.
+PALETTE_WEIGHT = 4.0
 
 Images = ImageSource | Iterable[ImageSource] | Mapping[str, ImageSource]
 
@@ -50,7 +59,9 @@ def discover(
     model: str | HierarchicalModel = "dpy",
     breadth: float | None = None,
     names: Names | None = None,
-    superpixels: Superpixels = Watershed(SUPERPIXEL_COUNT),
+    preset: Preset | str | None = None,
+    working_size: int | Literal["full"] | None = None,
+    superpixels: Superpixels | None = None,
     features: Sequence[Feature] | None = None,
     pretrained: bool | str = False,
     out: str | os.PathLike | None = None,
@@ -74,9 +85,12 @@ def discover(
         `data_share` of each of the model's likelihoods, which is 0.2 for the two named models.
     names
         For the categories that the same call found before, as in `Collection.named`.
+    preset, working_size
+        As for `segment`. The preset gives the superpixels and its `shared_features`. No image is
+        cut into tiles, so the working size is at most 1,024² pixels.
     superpixels, features, pretrained
-        As for `preprocess`. The default features are colour, pattern and embedding, or with
-        `pretrained` its words alone.
+        As for `preprocess`. The features of photographs are colour, pattern and embedding, or with
+        `pretrained` its words alone. A `Palette` joins them if small things plainly stand out.
     out
         A folder for label images, the table of cover, the report, the saved model, and the cache
         from which a run that was killed resumes. Without it, a temporary folder holds the cache.
@@ -114,26 +128,23 @@ def discover(
         check_positive("breadth", breadth)
         declared = _with_breadth(declared, breadth)
     check_seed(seed)
-    check_methods(superpixels, features)
     for name, value in {"batch_size": batch_size, "batches": batches, "jobs": jobs}.items():
         check_count(name, value, 10**6)
     path = None if out is None else Path(out).absolute()
     items = [NamedImage(*named) for named in named_images(images, path).items()]
-    if features is None and pretrained:
-        features = ()  # beside pretrained words, the others only blur the categories
-    elif features is None:
-        features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
-    features = (*features, *pretrained_features(pretrained))
+    added = pretrained_features(pretrained)  # beside which any others only blur the categories
+    methods = chosen_methods(items, preset, working_size, superpixels, features, added, ())
     given = {} if names is None else category_names(names, MAX_TRUNCATION)
     named = tuple(sorted(given.items()))
     with session(items, path, client, jobs, progress, seed) as run:
         stages, items = run.stages, run.items
         schedule = Schedule(len(items), batch_size, batches, seed)
         contents = {item.name: item.digest for item in items}
-        request = cache_key(declared, superpixels, features, schedule, contents, named, fitted=True)
+        request = cache_key(declared, methods, schedule, contents, named, fitted=True)
         run.begin(request)
-        scenes = stages.scenes(items, superpixels, features)
+        scenes = stages.scenes(items, methods)
         list(stages.each("Preprocessing", partial(tasks.prepare, scenes), stages.usable(items)))
+        declared = _with_palette(declared, scenes.vocabulary)
         state = stages.train(items, scenes, declared, schedule)
         collection = Collection(declared, scenes.vocabulary, state.shared, seed)
         collection = collection.named(names) if names is not None else collection
@@ -146,6 +157,15 @@ def discover(
     if len(result.shares) == declared.category_truncation > 1:
         warnings.warn("ran out of categories: raise category_truncation", FitWarning, stacklevel=2)
     return result
+
+
+def _with_palette(model: HierarchicalModel, vocabulary: Vocabulary) -> HierarchicalModel:
+    """With settings for the palette if it observes one, and none otherwise. Its own come first."""
+    likelihoods = {PALETTE: PALETTE_APPEARANCE} | dict(model.likelihoods)
+    weights = {PALETTE: PALETTE_WEIGHT} | dict(model.feature_weights)
+    if PALETTE not in vocabulary.centres or PALETTE not in (model.histograms or [PALETTE]):
+        del likelihoods[PALETTE], weights[PALETTE]
+    return replace(model, likelihoods=likelihoods, feature_weights=weights)
 
 
 def _with_breadth(model: HierarchicalModel, breadth: float) -> HierarchicalModel:

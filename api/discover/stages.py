@@ -1,6 +1,7 @@
 """The stages of `discover`, as the driver runs them."""
 
 import hashlib
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,17 +21,20 @@ from dpyseg.api.discover.cache import (
     load_checkpoint,
     save_checkpoint,
 )
+from dpyseg.api.discover.methods import Methods
 from dpyseg.api.files.folder import ResultFolder
 from dpyseg.api.files.hashes import cache_key
 from dpyseg.api.labeller import Labeller
-from dpyseg.api.workers import Failure, Mapper
+from dpyseg.api.workers import Failure, Mapper, attempt
 from dpyseg.inference.minibatch.global_step import Schedule, TrainingState
 from dpyseg.inference.minibatch.local_step import check_shareable, shared_prior
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.isolation import single_threaded
 from dpyseg.models.tracing.structure import Structure
-from dpyseg.preprocessing import Feature, ImageError, Superpixels, Vocabulary
-from dpyseg.preprocessing.vocabulary import EXAMPLE_IMAGES
+from dpyseg.preprocessing import ImageError, Palette, Vocabulary
+from dpyseg.preprocessing.images.reading import name_of
+from dpyseg.preprocessing.palette import distinct_words
+from dpyseg.preprocessing.vocabulary import EXAMPLE_IMAGES, Descriptors, check_lengths
 
 
 class _LostImages(Exception):
@@ -62,26 +66,31 @@ class Stages:
             return good
         raise ImageError(f"no image could be read: {next(iter(self.errors.values()))}")
 
-    def scenes(
-        self, items: list[NamedImage], superpixels: Superpixels, features: tuple[Feature, ...]
-    ) -> SceneCache:
+    def scenes(self, items: list[NamedImage], methods: Methods) -> SceneCache:
         """Learn the vocabulary, unless it is cached."""
+        superpixels, features, size = methods
         # Choosing examples by their hashes keeps most choices when a few images come or go.
         examples = sorted(self.usable(items), key=lambda item: item.digest)[:EXAMPLE_IMAGES]
 
         def learn() -> dict[str, Any]:
-            task = partial(tasks.sample, features, len(examples), self.seed)
+            task = partial(tasks.sample, methods, len(examples), self.seed)
             samples, rng = self._all("Words", task, examples), np.random.default_rng(self.seed)
+            self._check_alike(examples, samples)
             return dict(Vocabulary.learn(superpixels, features, samples, rng).centres)
 
-        key = cache_key(features, self.seed, [item.digest for item in examples])
+        key = cache_key(features, size, self.seed, [item.digest for item in examples])
         try:
             centres = cached(self.cache / f"words-{key}.npz", learn)
         except _LostImages:
-            return self.scenes(items, superpixels, features)
+            return self.scenes(items, methods)
+        # A palette that has found no small things says nothing, and would only cost time.
+        palettes = (f for f in features if isinstance(f, Palette))
+        idle = [f for f in palettes if distinct_words(centres[f.name]) < 2]
+        features = tuple(f for f in features if f not in idle) or features
+        centres = {f.name: centres[f.name] for f in features}
         words = hashlib.sha256(b"".join(x.tobytes() for x in centres.values())).hexdigest()
-        folder = self.cache / f"scenes-{cache_key(superpixels, features, words)}"
-        return SceneCache(folder, Vocabulary(superpixels, features, centres))
+        folder = self.cache / f"scenes-{cache_key(superpixels, features, size, words)}"
+        return SceneCache(folder, Vocabulary(superpixels, features, centres, size))
 
     def train(
         self, items: list[NamedImage], scenes: SceneCache, model: HierarchicalModel, plan: Schedule
@@ -165,6 +174,16 @@ class Stages:
             totals = torch.cat(list(regions.values())).sum(0) * (len(items) / len(sample))
             prior = shared_prior(structure, totals)
             return TrainingState.begin(prior, regions, model.truncation, schedule)
+
+    def _check_alike(self, items: list[NamedImage], samples: list[Descriptors]) -> None:
+        """Give up the images whose bands are not as many as most of the others'."""
+        lengths = [tuple(x.shape[1] for x in own.values()) for own in samples]
+        usual = samples[lengths.index(statistics.mode(lengths))]
+        for item, own in zip(items, samples, strict=True):
+            if problem := attempt(partial(check_lengths, usual, own), name_of(item.source)):
+                self.errors[item.name] = problem.message(item.source, item.name)
+        if len(set(lengths)) > 1:
+            raise _LostImages
 
     def _all(self, stage: str, task: Callable[[Any], Any], items: list[NamedImage]) -> list[Any]:
         results = [result for _, result in self.each(stage, task, items)]

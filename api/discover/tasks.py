@@ -1,7 +1,6 @@
 """The work that `discover` does on one image. Any process can do it, and do it again."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from dpyseg.api.discover.cache import NamedImage, SceneCache
+from dpyseg.api.discover.methods import Methods
 from dpyseg.api.files.hashes import digest_of, unchanged
 from dpyseg.api.files.image_results import ImageResult
 from dpyseg.api.files.sources import choice_of
@@ -19,7 +19,7 @@ from dpyseg.inference.minibatch.likeness import likeness
 from dpyseg.inference.minibatch.local_step import ImageStatistics, first_regions, local_statistics
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.tracing.reading import structure_of
-from dpyseg.preprocessing import Feature, ImageError, Picture, Scene, read_image
+from dpyseg.preprocessing import ImageError, Picture, Scene, read_image
 from dpyseg.preprocessing.vocabulary import Descriptors, describe, sample_descriptors
 
 
@@ -41,11 +41,11 @@ def identify(item: NamedImage) -> str:
     return digest_of(item.source)
 
 
-def sample(features: Sequence[Feature], images: int, seed: int, item: NamedImage) -> Descriptors:
+def sample(methods: Methods, images: int, seed: int, item: NamedImage) -> Descriptors:
     rng = np.random.default_rng(seed_of(seed, item.digest))
     with unchanged(item.source, item.digest):
-        picture = Picture.read(item.source)
-    return sample_descriptors(features, describe(features, picture), images, rng)
+        picture = Picture.read(item.source, methods.working_size)
+    return sample_descriptors(methods.features, describe(methods.features, picture), images, rng)
 
 
 def prepare(scenes: SceneCache, item: NamedImage) -> None:

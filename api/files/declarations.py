@@ -23,6 +23,8 @@ from dpyseg.preprocessing import (
     Embedding,
     Feature,
     Mean,
+    Palette,
+    Patches,
     Pattern,
     Superpixels,
     Texture,
@@ -31,6 +33,8 @@ from dpyseg.preprocessing import (
 from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.contours.network import EMBEDDING_SIZE
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS
+from dpyseg.preprocessing.palette import SHADES
+from dpyseg.preprocessing.patches import SIDE
 from dpyseg.preprocessing.vocabulary import MOST_WORKING, check_methods
 
 _CLASSES = {
@@ -55,6 +59,7 @@ _HYPERPRIORS = {
     "Weibull": ("scale", "concentration"),
 }
 _DESCRIPTOR_LENGTHS = {Colour: 3, HSV: 3, Texture: 26, Pattern: 14, Embedding: EMBEDDING_SIZE}
+_DESCRIPTOR_LENGTHS |= {Patches: SIDE**2, Palette: 3 * SHADES}
 
 
 class _UserDefined(Exception):

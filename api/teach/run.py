@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from dpyseg.api.discover import tasks
 from dpyseg.api.discover.cache import NamedImage
-from dpyseg.api.discover.run import FEATURES, SUPERPIXEL_COUNT, WORDS, Images
+from dpyseg.api.discover.methods import WORDS, Methods, chosen_methods
+from dpyseg.api.discover.run import Images
 from dpyseg.api.discover.session import session
 from dpyseg.api.files.hashes import cache_key
 from dpyseg.api.files.image_results import ImageResult
 from dpyseg.api.files.names import Names
 from dpyseg.api.files.sources import choice_of
+from dpyseg.api.presets import Preset
 from dpyseg.api.teach.classes import Classes
 from dpyseg.api.teach.pairing import Markers, marked_images
 from dpyseg.api.teach.regions import RegionCache
@@ -36,7 +38,6 @@ from dpyseg.preprocessing import Colour, Feature, ImageError, Mean, Superpixels,
 from dpyseg.preprocessing.checks import check_count, check_seed
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL
 from dpyseg.preprocessing.pretrained import pretrained_features
-from dpyseg.preprocessing.vocabulary import check_methods
 
 #: A transformer's features tell classes apart far better, and know of the context themselves.
 PRETRAINED_MODEL = TaughtClasses(
@@ -58,7 +59,9 @@ def teach(
     *,
     names: Names | None = None,
     model: TaughtClasses | None = None,
-    superpixels: Superpixels = Watershed(SUPERPIXEL_COUNT),
+    preset: Preset | str | None = None,
+    working_size: int | Literal["full"] | None = None,
+    superpixels: Superpixels | None = None,
     features: Sequence[Feature] | None = None,
     pretrained: bool | str = False,
     out: str | os.PathLike | None = None,
@@ -82,8 +85,9 @@ def teach(
         The default is ``TaughtClasses()`` or, with `pretrained`, settings that suit that.
     superpixels, features, pretrained
         As for `preprocess`. The default features are colour, pattern and embedding or, with
-        `pretrained`, colour and the transformer's mean features.
-    out, client, jobs, progress, seed
+        `pretrained`, colour and the transformer's mean features. A `Palette` joins them if small
+        things plainly stand out.
+    preset, working_size, out, client, jobs, progress, seed
         As for `discover`. After further marks, only the images that got them are fitted again.
 
     Raises
@@ -111,16 +115,19 @@ def teach(
         raise ValueError(f"model must be TaughtClasses(...), not {model!r}")
     check_seed(seed)
     check_count("jobs", jobs, 10**6)
-    check_methods(superpixels, features)
-    superpixels, features = _methods(superpixels, features, pretrained)
     path = None if out is None else Path(out).absolute()
     items, legend = marked_images(images, markers, names, path)
+    means = [*map(Mean, pretrained_features(pretrained))]
+    methods = _guided(
+        chosen_methods(items, preset, working_size, superpixels, features, means, [Colour(WORDS)]),
+        pretrained,
+    )
     with session(items, path, client, jobs, progress, seed) as run:
         stages, items = run.stages, run.items
         contents = {item.name: (item.digest, item.markers_digest) for item in items}
-        settings = model, superpixels, features, seed, legend.names()
+        settings = model, methods, seed, legend.names()
         run.begin(request := cache_key(settings, contents, fitted=True))
-        scenes = stages.scenes(items, superpixels, features)
+        scenes = stages.scenes(items, methods)
         key = cache_key(scenes.folder.name, model.regions, seed, fitted=True)
         cache = RegionCache(
             stages.cache / f"regions-{key}", scenes.vocabulary, model.regions, legend, seed
@@ -149,18 +156,13 @@ def teach(
     return result
 
 
-def _methods(
-    superpixels: Superpixels, features: Sequence[Feature] | None, pretrained: bool | str
-) -> tuple[Superpixels, tuple[Feature, ...]]:
+def _guided(methods: Methods, pretrained: bool | str) -> Methods:
     """The patch features describe the regions and, if they are DINOv2's, guide the contours."""
-    transformers = pretrained_features(pretrained)
-    if features is None and transformers:
-        features = (Colour(WORDS),)
-    elif features is None:
-        features = FEATURES if isinstance(superpixels, Watershed) else FEATURES[:2]  # no weights
-    if type(superpixels) is Watershed and any(x.model == DEFAULT_MODEL for x in transformers):
-        superpixels = replace(superpixels, pretrained=True, patches=transformers[0].patches)
-    return superpixels, (*features, *map(Mean, transformers))
+    for own in pretrained_features(pretrained):
+        if type(methods.superpixels) is Watershed and own.model == DEFAULT_MODEL:
+            guided = replace(methods.superpixels, pretrained=True, patches=own.patches)
+            return methods._replace(superpixels=guided)
+    return methods
 
 
 def _sample(items: list[NamedImage]) -> list[NamedImage]:

@@ -135,6 +135,11 @@ class Collapsed:
             members=np.arange(size) + offsets[:, None],
         )
 
+    def grouped(self, labels: np.ndarray) -> Self:
+        """A copy of a single one for each row of (copies, M) labels, which count from 0."""
+        counts = labels.max(1, keepdims=True) + 1
+        return self.repeated(len(labels)).joined((labels + counts.cumsum(0) - counts).ravel())
+
     def partitioned(self, labels: np.ndarray) -> Self:
         """A copy of a single one for each row of (copies, M) labels, cut into connected parts."""
         copies, flat = self.repeated(len(labels)), labels.ravel()
