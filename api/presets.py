@@ -82,7 +82,7 @@ PRESETS = MappingProxyType(
     {
         "photo": Preset(),
         "bands": Preset(
-            model=DPY(detail=1.0, likelihoods={"components": Gaussian(spread=0.03)}),
+            model=DPY(detail=1.15, likelihoods={"components": Gaussian(spread=0.03)}),
             superpixels=StepWatershed(),
             features=StepWatershed.features,
             shared_features=[Spectrum((8, 16, 32))],

@@ -13,7 +13,7 @@ from scipy.stats import entropy
 from shared import print_table
 
 import dpyseg
-from dpyseg.api.discover.run import WORDS
+from dpyseg.api.discover.methods import WORDS
 from dpyseg.preprocessing import Colour, Pattern, Texture
 
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -158,9 +158,10 @@ def _frame(feature: Feature, points: np.ndarray) -> tuple[np.ndarray, np.ndarray
     """The origin and the units in which a feature's (M, D) points are compared."""
     if not feature.standardised:
         return np.zeros((), np.float32), np.ones((), np.float32)
-    mean, spread = points.mean(0, float), points.std(0, float)
-    constant = spread <= 1e-6 * np.abs(mean)
-    return mean.astype(np.float32), np.where(constant, np.abs(mean) + 1, spread).astype(np.float32)
+    low, middle, high = np.quantile(points, [0.05, 0.5, 0.95], axis=0)  # hot pixels aside
+    spread = np.where(high > low, high - low, np.ptp(points, axis=0))
+    spread = np.where(spread > 1e-6 * np.abs(middle), spread, np.abs(middle) + 1)
+    return middle.astype(np.float32), spread.astype(np.float32)
 
 
 def count_words(grid: np.ndarray, centres: np.ndarray, graph: Graph) -> np.ndarray:

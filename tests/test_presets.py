@@ -54,6 +54,11 @@ def test_neither_units_nor_a_hot_pixel_matter(result):
     assert agreement(dpyseg.segment(hot).labels, TRUTH).covering > 0.85
 
 
+def test_the_blocks_of_a_coarser_band_are_no_fields():
+    coarse = np.random.default_rng(0).normal(size=(8, 8, 2)).repeat(12, 0).repeat(12, 1)
+    assert agreement(dpyseg.segment(np.dstack([IMAGE, coarse])).labels, TRUTH).covering > 0.85
+
+
 def test_noise_is_one_segment_and_so_is_a_blank():
     noise = np.random.default_rng(0).normal(size=(64, 64, 6))
     assert dpyseg.segment(noise).count == dpyseg.segment(0 * noise).count == 1

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dpyseg.api.discover.cache import NamedImage
@@ -34,31 +33,38 @@ class Methods(NamedTuple):
     working_size: int
 
 
-def chosen_methods(
+def collection_preset(
     items: Sequence[NamedImage],
     preset: Preset | str | None,
     working_size: Any,
     superpixels: Superpixels | None,
+) -> Preset:
+    """The preset that is named, or else that of most of the images, with the given settings."""
+    spectral = preset is None and _mostly_spectral(items)
+    chosen = chosen_preset(preset, spectral, superpixels=superpixels, working_size=working_size)
+    if superpixels is None and chosen.superpixels == Watershed():
+        return chosen.changed(superpixels=Watershed(SUPERPIXEL_COUNT))
+    return chosen
+
+
+def chosen_methods(
+    preset: Preset,
     features: Sequence[Feature] | None,
     added: Sequence[Feature],
     beside_added: Sequence[Feature],
 ) -> Methods:
-    """What is given, or else the preset's, with the `added` features of a transformer.
+    """The features that are given, or else the preset's, with those `added` by a transformer.
 
     Beside those, photographs need only the features `beside_added`.
     """
-    spectral = preset is None and _mostly_spectral(items)
-    chosen = chosen_preset(preset, spectral, superpixels=superpixels, working_size=working_size)
-    method = chosen.superpixels
-    if superpixels is None and method == Watershed():
-        method = replace(method, count=SUPERPIXEL_COUNT)
+    method = preset.superpixels
     check_methods(method, features)
-    if (features := chosen.shared_features if features is None else features) is not None:
+    if (features := preset.shared_features if features is None else features) is not None:
         features = (*features, *added)
     else:
         usual = FEATURES if isinstance(method, Watershed) else FEATURES[:2]  # no weights
         features = (*(beside_added if added else usual), *added, Palette())
-    return Methods(method, features, min(chosen.working_size or MOST_WORKING, MOST_WORKING))
+    return Methods(method, features, min(preset.working_size or MOST_WORKING, MOST_WORKING))
 
 
 def _mostly_spectral(items: Sequence[NamedImage]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from dpyseg.api.discover import tasks
 from dpyseg.api.discover.cache import NamedImage
-from dpyseg.api.discover.methods import chosen_methods
+from dpyseg.api.discover.methods import chosen_methods, collection_preset
 from dpyseg.api.discover.result import Discovery
 from dpyseg.api.discover.session import session
 from dpyseg.api.files.finding import named_images
@@ -20,7 +20,7 @@ from dpyseg.api.presets import Preset
 from dpyseg.api.segmentation_fit import Collection
 from dpyseg.inference.minibatch.global_step import Schedule
 from dpyseg.inference.record import FitWarning
-from dpyseg.models import HPY, Appearance, MultiImageDPY
+from dpyseg.models import HPY, Appearance, Borders, GraphKernel, MultiImageDPY
 from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.kernels.contours import ContourKernel
@@ -133,7 +133,10 @@ def discover(
     path = None if out is None else Path(out).absolute()
     items = [NamedImage(*named) for named in named_images(images, path).items()]
     added = pretrained_features(pretrained)  # beside which any others only blur the categories
-    methods = chosen_methods(items, preset, working_size, superpixels, features, added, ())
+    chosen = collection_preset(items, preset, working_size, superpixels)
+    methods = chosen_methods(chosen, features, added, ())
+    if isinstance(model, str) and chosen.shared_features is not None:
+        declared = _with_borders(declared, chosen.model.borders)
     given = {} if names is None else category_names(names, MAX_TRUNCATION)
     named = tuple(sorted(given.items()))
     with session(items, path, client, jobs, progress, seed) as run:
@@ -157,6 +160,13 @@ def discover(
     if len(result.shares) == declared.category_truncation > 1:
         warnings.warn("ran out of categories: raise category_truncation", FitWarning, stacklevel=2)
     return result
+
+
+def _with_borders(model: HierarchicalModel, borders: Borders | None) -> HierarchicalModel:
+    """Only the network's contours are sure enough to shape a kernel. Others are observed."""
+    if isinstance(model, MultiImageDPY):
+        model = replace(model, kernel=GraphKernel())
+    return replace(model, borders=borders)
 
 
 def _with_palette(model: HierarchicalModel, vocabulary: Vocabulary) -> HierarchicalModel:

@@ -11,7 +11,7 @@ import numpy as np
 
 from dpyseg.api.discover import tasks
 from dpyseg.api.discover.cache import NamedImage
-from dpyseg.api.discover.methods import WORDS, Methods, chosen_methods
+from dpyseg.api.discover.methods import WORDS, Methods, chosen_methods, collection_preset
 from dpyseg.api.discover.run import Images
 from dpyseg.api.discover.session import session
 from dpyseg.api.files.hashes import cache_key
@@ -110,6 +110,7 @@ def teach(
     >>> result.labels(1).shape, result.worth_marking, result.cover["name"].tolist()[:2]
     ((300, 451), ['1'], ['coffee', 'table'])
     """
+    usual = model is None
     model = (PRETRAINED_MODEL if pretrained else TaughtClasses()) if model is None else model
     if not isinstance(model, TaughtClasses):
         raise ValueError(f"model must be TaughtClasses(...), not {model!r}")
@@ -118,10 +119,10 @@ def teach(
     path = None if out is None else Path(out).absolute()
     items, legend = marked_images(images, markers, names, path)
     means = [*map(Mean, pretrained_features(pretrained))]
-    methods = _guided(
-        chosen_methods(items, preset, working_size, superpixels, features, means, [Colour(WORDS)]),
-        pretrained,
-    )
+    chosen = collection_preset(items, preset, working_size, superpixels)
+    methods = _guided(chosen_methods(chosen, features, means, [Colour(WORDS)]), pretrained)
+    if usual and chosen.shared_features is not None:  # other contours have other densities
+        model = replace(model, regions=replace(model.regions, borders=chosen.model.borders))
     with session(items, path, client, jobs, progress, seed) as run:
         stages, items = run.stages, run.items
         contents = {item.name: (item.digest, item.markers_digest) for item in items}

@@ -21,7 +21,7 @@ class StepWatershed(Superpixels):
     """
 
     widest: float = WIDEST
-    contrast: float = 1.3  #: the slope over the noise at which a border's contour is one half
+    contrast: float = 1.5  #: the slope over the noise at which a border's contour is one half
     features: ClassVar[tuple[Feature, ...]] = (Components(),)
 
     def __post_init__(self) -> None:
