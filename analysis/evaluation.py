@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpyseg.analysis.label_files import Label, read_labellings
+from dpyseg.analysis.label_files import Label, is_own_geotiff, read_labellings
 from dpyseg.analysis.metrics import Scores, agreement
 
 SUFFIXES = (".png", ".mat")
@@ -78,6 +78,8 @@ def files_by_name(path: Path, suffixes: tuple[str, ...], kind: str = "") -> dict
     found: dict[str, Path] = {}
     for file in sorted(path.rglob("*")):
         if file.suffix.lower() in suffixes and not file.name.startswith("."):
+            if file.suffix == ".tif" and file.with_suffix(".png").exists() and is_own_geotiff(file):
+                continue  # the same labels again
             name = file.relative_to(path).with_suffix("").as_posix()
             if found.setdefault(name, file) != file:
                 raise ValueError(f"{found[name]} and {file} have the same name: remove one")

@@ -1,19 +1,24 @@
-"""Reading label images, and human segmentations in BSDS's MATLAB files."""
+"""How label images hold their ids. Reading them, and human segmentations in BSDS's MATLAB files."""
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL.TiffImagePlugin import IMAGEDESCRIPTION
 from scipy.io import loadmat
 
-from dpyseg.preprocessing.images.decoding import decode_file
+from dpyseg.preprocessing.images.decoding import decode_file, open_image
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
 from dpyseg.preprocessing.images.metadata import JPEG_START
 from dpyseg.preprocessing.images.raster import ImageError, Raster, errors_named
 
 NO_SEGMENT_IN_16_BITS = NO_SEGMENT % 2**16
+#: The text by which a PNG says that its colours are ids, with their highest byte in red.
+WIDE_IDS = "dpyseg ids as colours"
+MARK = "dpyseg result"  # in the header of each image that dpyseg writes
 HDF5_START = b"\x89HDF\r\n"  # MATLAB 7.3 puts 512 bytes of its own before it
 NOT_BSDS = "not a BSDS file, with a groundTruth of Segmentations"
 
@@ -28,6 +33,33 @@ class Labelling(NamedTuple):
 
 #: A label file, (H, W) ids or, for several people, (P, H, W) ids or a list of these.
 Truth = str | os.PathLike | np.ndarray | Sequence[str | os.PathLike | np.ndarray]
+
+
+def stored_ids(labels: np.ndarray) -> np.ndarray:
+    """As uint16, in which `NO_SEGMENT` is 65535, or as int32 if that would not hold them."""
+    least, most = int(labels.min(initial=0)), int(labels.max(initial=0))
+    if least < NO_SEGMENT or most >= 2**31:
+        raise ValueError(f"ids must lie between -1 and 2**31 - 1, not {least} and {most}")
+    fits = most < NO_SEGMENT_IN_16_BITS or labels.dtype == np.uint16
+    return labels.astype(np.uint16 if fits else np.int32, copy=False)
+
+
+def ids_as_colours(ids: np.ndarray) -> np.ndarray:
+    """(H, W, 4) uint8 for ids that are too many for a grey PNG. No segment is transparent.
+
+    A program that knows nothing of `WIDE_IDS` still sees one colour for each segment.
+    """
+    if ids.max() >= 2**24:
+        raise ImageError(f"a label PNG holds at most {2**24:,} segments")
+    words = (ids.astype(np.uint32) << 8 | 255) * (ids != NO_SEGMENT)
+    return words.astype(">u4", order="C")[..., None].view(np.uint8)
+
+
+def is_own_geotiff(path: Path) -> bool:
+    """Whether dpyseg wrote this file, which may have been edited since."""
+    with suppress(OSError, ValueError, SyntaxError), open_image(path) as image:
+        return getattr(image, "tag_v2", {}).get(IMAGEDESCRIPTION) == MARK
+    return False
 
 
 def read_truth(truth: Truth, void: Sequence[Label] = ()) -> list[Labelling]:
@@ -96,7 +128,17 @@ def _read_image(path: Path) -> Raster:
     with path.open("rb") as file:
         if file.read(len(JPEG_START)) == JPEG_START:
             raise ImageError("it is a JPEG, which does not keep labels exactly: give a label PNG")
-    return decode_file(path, as_ids=True)
+    raster = decode_file(path, as_ids=True)
+    if raster.samples.shape[2] < 3 or raster.samples.dtype != np.uint8 or not _has_wide_ids(path):
+        return raster
+    ids = raster.samples[..., :3] @ np.array([2**16, 2**8, 1], np.int32)
+    return Raster(ids[..., None], _has_value(raster))
+
+
+def _has_wide_ids(path: Path) -> bool:
+    with suppress(OSError, ValueError, SyntaxError), open_image(path) as image:
+        return WIDE_IDS in image.info
+    return False
 
 
 def _read_mat(path: Path) -> list[np.ndarray]:

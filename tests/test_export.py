@@ -267,7 +267,7 @@ def test_only_an_unchanged_export_is_replaced_and_only_by_a_whole_one(format, ou
         ("out/labels --out a.json", {}, "has no summary.json"),
         ("out --out out/summary.json", {}, "not written by dpyseg, or"),
         ("out --out a.json --format cvat", {}, "written to a .zip file"),
-        ("out --out a.zip --format cvat --polygons", {}, "only coco has polygons"),
+        ("out --out a.zip --format cvat --polygons", {}, "only coco and geojson have polygons"),
         ("out --out a.json --levels 2", {}, "a has no level 2"),
         ("out --out a.json --levels all", {"holds": "categories"}, "no levels"),
         ("out --out a.json", {"holds": "study"}, "holds a study"),

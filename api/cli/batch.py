@@ -117,7 +117,7 @@ class Batch:
         entry |= choice_of(path) | ({"band_names": pixels.band_names} if pixels.spectral else {})
         entry |= {each.kind: str(file.path) for each, file in companions.items()}
         entry |= {"model_digest": self.model_digest} if self.model_digest else {}
-        result = ImageResult.of(name, parts, entry | {"digest": digest, "key": key})
+        result = ImageResult.of(name, parts, entry | {"digest": digest, "key": key}, path)
         return result._replace(seconds=round(time.perf_counter() - started, 3))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 COMPARED = ("dpy", "hpy", "multi-image-dpy", "distance-dpy", "thesis-guide")
 STUDIED = (*COMPARED, "dirichlet", "matern", "contour", "independent", "poisson", "potts")
-EXPORTED = ("coco", "cvat", "label-studio")
+EXPORTED = ("coco", "cvat", "label-studio", "geojson")
 #: Where a command's work is, if it is not in `commands`.
 MODULES = {
     "discover": ".categories",
@@ -150,9 +150,12 @@ def _parser() -> argparse.ArgumentParser:
 def _add_export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="an output folder that has labels/")
-    add("--out", type=Path, required=True, metavar="FILE", help="a .json, or for cvat a .zip")
-    formats = "COCO JSON, palette PNGs with a label map, or Label Studio's tasks; default coco"
-    add("--format", choices=EXPORTED, default="coco", help=formats)
+    add("--out", type=Path, required=True, metavar="FILE", help="a .json, .zip (cvat) or .geojson")
+    formats = (
+        "COCO JSON, palette PNGs with a label map, Label Studio's tasks, or polygons in longitude "
+        "and latitude; default coco, or geojson for a .geojson file"
+    )
+    add("--format", choices=EXPORTED, help=formats)
     add("--polygons", action="store_true", help="for coco, polygons in place of run lengths")
     levels = "in place of labels/, these of the levels that segment --levels wrote, or all"
     add("--levels", type=_level, nargs="+", metavar="DETAIL", help=levels)

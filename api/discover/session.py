@@ -14,6 +14,7 @@ from dpyseg.api.discover.cache import NamedImage
 from dpyseg.api.discover.result import Discovery
 from dpyseg.api.discover.stages import Stages
 from dpyseg.api.files.folder import ResultFolder, open_folder
+from dpyseg.api.files.georeferencing import georeferencing_of
 from dpyseg.api.files.layout import COVER, MODEL, REPORT
 from dpyseg.api.workers import workers
 from dpyseg.inference.record import FitWarning
@@ -63,12 +64,18 @@ def session(
     with ExitStack() as cleanup, ExitStack() as stack:
         folder = stack.enter_context(open_folder(out, "categories", notes.append)) if out else None
         if folder:
-            folder.check_free([item.name for item in images], ["labels"], MODEL, REPORT, COVER)
+            sources = {item.name: item.source for item in images}
+            folder.check_free(sources, ["labels"], MODEL, REPORT, COVER)
         cache = Path(out / "cache" if out else cleanup.enter_context(TemporaryDirectory()))
         stages = Stages(
             stack.enter_context(workers(client, min(jobs, len(images)))), cache, seed, progress
         )
-        items = [item._replace(digest=d) for item, d in stages.each("", tasks.identify, images)]
+        items = [item._replace(digest=d) for item, d in stages.each("", _identify, images)]
         yield Session(stages, folder, images, items, cleanup)
     for message in dict.fromkeys([*stages.errors.values(), *notes]):
         warnings.warn(message, FitWarning, stacklevel=4)
+
+
+def _identify(item: NamedImage) -> str:
+    georeferencing_of(item.source)  # so that nothing is learned from bands of different places
+    return tasks.identify(item)

@@ -106,7 +106,9 @@ def label(
         own: dict[str, Any] = {"digest": item.digest, "assignments": categories.tobytes().hex()}
         own |= choice_of(item.source)
         labels = enlarged(data[0], found.grid, item)
-        result = ImageResult.of(item.name, {"labels": labels}, own | found.entry() | record)
+        result = ImageResult.of(
+            item.name, {"labels": labels}, own | found.entry() | record, item.source
+        )
     areas, image = data[0].graph.areas, structure_of(collection.model, data).images[0]
     shares = np.bincount(categories, areas / areas.sum(), len(prior.appearance))
     each = likeness(image, categories, collection.shared, prior) * np.minimum(shares, 0.2) ** 0.25

@@ -15,10 +15,20 @@ import numpy as np
 from tqdm import tqdm
 
 from dpyseg.analysis.label_files import NO_SEGMENT_IN_16_BITS, read_labellings
-from dpyseg.api.files.layout import SUMMARY, Entry, detail_name, is_level, level_kind, role_of
+from dpyseg.api.files.layout import (
+    SUMMARY,
+    Entry,
+    detail_name,
+    geotiff_kind,
+    is_level,
+    level_kind,
+    role_of,
+)
+from dpyseg.api.files.seals import is_sealed
+from dpyseg.api.files.writing import is_remnant
 from dpyseg.preprocessing.images.decoding import decode_file, open_image
 from dpyseg.preprocessing.images.enlarging import NO_SEGMENT
-from dpyseg.preprocessing.images.raster import ImageError
+from dpyseg.preprocessing.images.raster import ImageError, Raster
 
 MOST_THREADS = 4  # since each holds a whole image
 THREADED_PIXELS = 10**6  # on smaller images, threads mostly wait for each other
@@ -31,6 +41,10 @@ class Layer(NamedTuple):
     path: Path
     detail: float | None  #: if levels were asked for
     names: Mapping[int, str]  #: of those of its ids that have one
+    geotiff: Path | None = None  #: with the same ids, if the image is georeferenced
+    orientation: int = 1  #: that turns the GeoTIFF's pixels upright
+    #: The files to read. A GeoTIFF is among them only if the user has changed it.
+    current: Sequence[Path] = ()
 
 
 class LabelledImage(NamedTuple):
@@ -93,14 +107,14 @@ class Results:
         return self.name_of(layer, None) + level
 
     def labels(self, layer: Layer) -> np.ndarray:
-        """(H, W) ids as the file has them now, with `NO_SEGMENT` where there is none."""
-        ((ids, labelled),) = read_labellings(layer.path)
-        if ids.dtype == np.uint64:  # an editor has saved it with several channels
-            ids, labelled = self._from_colours(layer, ids, labelled)
-        ids = ids.astype(np.uint8) if ids.dtype == bool else ids
-        if ids.dtype.kind not in "ui":
-            raise ImageError(f"{layer.path}: its values are not whole numbers")
-        return ids if labelled.all() else np.where(labelled, ids.astype(np.int32), NO_SEGMENT)
+        """(H, W) ids as the files have them now, with `NO_SEGMENT` where there is none."""
+        ids, *others = (self._read(layer, path) for path in layer.current)
+        if others and not np.array_equal(ids, others[0]):
+            raise ImageError(
+                f"{layer.path} and {layer.geotiff} have both been changed, and they differ: "
+                "keep your corrections in one of them"
+            )
+        return ids
 
     def each[T](self, work: Callable[[LabelledImage], T]) -> Iterator[T]:
         """In order. Threads will do, since decoding, compressing and NumPy release the GIL."""
@@ -109,6 +123,18 @@ class Results:
             if _pixels_in(self.images[0].layers[0].path) >= THREADED_PIXELS:
                 done = pool.map(work, self.images, buffersize=2 * threads)
             yield from tqdm(done, total=len(self.images), unit="image", disable=not self.progress)
+
+    def _read(self, layer: Layer, path: Path) -> np.ndarray:
+        ((ids, labelled),) = read_labellings(path)
+        if ids.dtype == np.uint64:  # an editor has saved it with several channels
+            ids, labelled = self._from_colours(layer._replace(path=path), ids, labelled)
+        if ids.dtype.kind not in "ui":  # a GIS's calculator writes floats
+            with np.errstate(invalid="ignore"):
+                values, ids = ids, ids.astype(np.int32)
+            if (values != ids)[labelled].any():
+                raise ImageError(f"{path}: its values are not whole numbers")
+        ids = ids if labelled.all() else np.where(labelled, ids.astype(np.int32), NO_SEGMENT)
+        return Raster(ids).upright(layer.orientation).samples if path == layer.geotiff else ids
 
     def _from_colours(
         self, layer: Layer, colours: np.ndarray, labelled: np.ndarray
@@ -181,11 +207,11 @@ def _layers(
     names: Mapping[int, str],
 ) -> list[Layer]:
     """Names belong to the ids in labels/, which is also the level at the image's own detail."""
-    own = Layer(folder / role_of("labels", name), None, names)
+    own = _layer(folder, name, entry, "labels")._replace(names=names)
     if details is None:
         return [own]
     written = [float(kind.partition("/")[2]) for kind in entry if is_level(kind)]
-    layers = {x: Layer(folder / role_of(level_kind(x), name), x, {}) for x in written}
+    layers = {x: _layer(folder, name, entry, level_kind(x))._replace(detail=x) for x in written}
     if entry.get("detail") is not None:
         layers[entry["detail"]] = own._replace(detail=entry["detail"])
     for detail in () if details == "all" else details:
@@ -196,6 +222,15 @@ def _layers(
                 f"run dpyseg segment with --levels {detail_name(detail)}"
             )
     return [layers[detail] for detail in (sorted(layers) if details == "all" else details)] or [own]
+
+
+def _layer(folder: Path, name: str, entry: Entry, kind: str) -> Layer:
+    roles = role_of(kind, name), role_of(geotiff_kind(kind), name)
+    png, geotiff = (folder / role for role in roles)
+    if geotiff_kind(kind) not in entry or not geotiff.is_file() or is_remnant(geotiff):
+        return Layer(png, None, {}, current=[png])
+    changed = [folder / role for role in roles if not is_sealed(folder / role, role)]
+    return Layer(png, None, {}, geotiff, entry.get("orientation", 1), changed or [png])
 
 
 def _file_names(entries: Mapping[str, Entry]) -> dict[str, str]:

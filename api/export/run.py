@@ -10,21 +10,23 @@ from typing import BinaryIO
 
 from dpyseg.api.export.coco import write_coco
 from dpyseg.api.export.cvat import write_cvat
+from dpyseg.api.export.geojson import write_geojson
 from dpyseg.api.export.label_studio import LOCAL_FILES, interface, write_tasks
 from dpyseg.api.export.results import Levels, Results
 from dpyseg.api.files.layout import detail_name, locked
 from dpyseg.api.files.seals import is_sealed, seal_file
 from dpyseg.api.files.writing import atomically, check_output, is_remnant
 
-SUFFIXES = {"coco": ".json", "cvat": ".zip", "label-studio": ".json"}
+SUFFIXES = {"coco": ".json", "cvat": ".zip", "label-studio": ".json", "geojson": ".geojson"}
 #: What the seals name, in place of a file's own name, so that an export may be moved.
-ROLES = COCO, CVAT, TASKS, INTERFACE = "export.json", "export.zip", "export.tasks", "export.xml"
+ROLES = [f"export.{suffix}" for suffix in ("json", "zip", "tasks", "xml", "geojson")]
+COCO, CVAT, TASKS, INTERFACE, GEOJSON = ROLES
 
 
 def export(
     folder: str | os.PathLike,
     out: str | os.PathLike,
-    format: str = "coco",
+    format: str | None = None,
     *,
     polygons: bool = False,
     levels: Levels = None,
@@ -41,8 +43,10 @@ def export(
     out
         The file to write. It replaces nothing but an unchanged export.
     format
-        ``"coco"`` for COCO's JSON, ``"cvat"`` for a zip of palette PNGs with a label map, or
-        ``"label-studio"`` for a JSON of tasks with an XML of their interface beside it.
+        ``"coco"`` for COCO's JSON, ``"cvat"`` for a zip of palette PNGs with a label map,
+        ``"label-studio"`` for a JSON of tasks with an XML of their interface beside it, or
+        ``"geojson"`` for polygons in longitude and latitude, if the images were georeferenced.
+        The default is ``"geojson"`` for a file with that suffix, and otherwise ``"coco"``.
     polygons
         For COCO, polygons in place of run lengths.
     levels
@@ -72,10 +76,12 @@ def export(
     ['found.json']
     """
     folder, out = Path(folder), Path(out)
+    if format is None:
+        format = "geojson" if out.suffix.lower() == SUFFIXES["geojson"] else "coco"
     if format not in SUFFIXES:
         raise ValueError(f"format must be one of {', '.join(SUFFIXES)}, not {format!r}")
-    if polygons and format != "coco":
-        raise ValueError(f"only coco has polygons, and {format} has masks")
+    if polygons and format not in ("coco", "geojson"):
+        raise ValueError(f"only coco and geojson have polygons, and {format} has masks")
     if image_root is not None and format != "label-studio":
         raise ValueError(f"only label-studio has addresses of images, and {format} has none")
     if out.suffix.lower() != SUFFIXES[format]:
@@ -89,6 +95,9 @@ def export(
         if format == "coco":
             with _written(paths := [out], [COCO]) as (file,):
                 write_coco(file, results, polygons)
+        elif format == "geojson":
+            with _written(paths := [out], [GEOJSON]) as (file,):
+                write_geojson(file, results)
         elif format == "cvat":
             archives = _by_level(results, out)
             with _written(paths := list(archives), [CVAT] * len(archives)) as files:

@@ -11,6 +11,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from dpyseg.analysis.evaluation import SUFFIXES, files_by_name
+from dpyseg.analysis.label_files import is_own_geotiff
 from dpyseg.api.files.image_results import place_of
 from dpyseg.api.files.layout import KINDS, SUBFOLDERS, SUMMARY, Entry
 from dpyseg.api.files.sources import (
@@ -239,7 +240,11 @@ def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
         elif not os.path.exists(path):  # a link that leads nowhere, to an image or to a folder
             yield from [path] * (named_as_image or not path.suffix)
         elif os.path.isfile(path) and (named_as_image or _is_misnamed_image(path)):
-            yield from [path] * (not among_results or record_in(path) is None)
+            yield from [path] * (not (among_results and _is_result(path)))
+
+
+def _is_result(path: Path) -> bool:
+    return record_in(path) is not None or is_own_geotiff(path)
 
 
 def _holds_results(folder: Path) -> bool:

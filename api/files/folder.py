@@ -14,7 +14,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,12 @@ from typing import Any
 from dpyseg.analysis.cover import cover_table
 from dpyseg.analysis.spreadsheets import as_csv
 from dpyseg.api.files import unsealed
+from dpyseg.api.files.georeferencing import (
+    INSTALL,
+    georeferencing_of,
+    has_rasterio,
+    is_georeferenced,
+)
 from dpyseg.api.files.hashes import archive_digest
 from dpyseg.api.files.image_results import ImageResult, place_of
 from dpyseg.api.files.layout import (
@@ -34,11 +40,13 @@ from dpyseg.api.files.layout import (
     TABLES,
     Entry,
     files_of,
+    geotiff_kind,
     kinds_among,
     level_kind,
     levels_in,
     locked,
     role_of,
+    with_geotiffs,
 )
 from dpyseg.api.files.seals import is_sealed, sealed
 from dpyseg.api.files.writing import (
@@ -50,7 +58,7 @@ from dpyseg.api.files.writing import (
     record_in,
 )
 from dpyseg.api.labeller import Labeller
-from dpyseg.preprocessing.images.reading import ImageSource, name_of
+from dpyseg.preprocessing.images.reading import ImageError, ImageSource, name_of
 
 #: What the summary keeps of an image when its label file, with the record, is edited or gone.
 KEPT = (
@@ -63,6 +71,8 @@ KEPT = (
     "model_digest",
     "seconds",
     "detail",
+    "georeferencing",
+    "orientation",
 )
 MOST_UNWRITTEN = 2**26  # bytes of finished results that may wait for the next write
 SUMMARY_SHARE = 0.1  # of the time that may go to rewriting the summary, in a very large folder
@@ -109,9 +119,17 @@ class ResultFolder:
         """The entries that have files, unlike those that only record an error."""
         return {name: entry for name, entry in self.images.items() if files_of(entry)}
 
-    def check_free(self, names: Iterable[str], kinds: Iterable[str], *others: str) -> None:
+    def check_free(
+        self, images: Mapping[str, ImageSource], kinds: Sequence[str], *others: str
+    ) -> None:
         """Refuse, before any work, if files that are no results of this folder are in the way."""
-        new = [(name, kind) for kind in kinds for name in names]
+        placed = {name for name, source in images.items() if is_georeferenced(source)}
+        new = [
+            (name, kind)
+            for kind in (with_geotiffs(kinds) if placed and has_rasterio() else kinds)
+            for name in images
+            if kind in kinds or name in placed
+        ]
         roles = [role_of(k, n) for n, k in new if k not in self.images.get(n, ())]
         for role in filter(self._is_users, [*roles, *others]):
             raise not_ours(self.out / role)
@@ -213,10 +231,17 @@ class ResultFolder:
         for name, source in images.items():
             self._places[name] = place_of(source)
             entry = self._settle(name, self.images.get(name, {}))
+            try:
+                place = georeferencing_of(source)
+            except ImageError as error:
+                self.fail(name, source, str(error), digest(name))
+                continue
             same_image = bool(entry) and entry.get("digest") == digest(name)
             current = same_image and entry.get("key") == (
                 key if isinstance(key, str) else key[name]
             )
+            if has_rasterio():  # without it, the GeoTIFFs of an earlier run are left as they are
+                current &= entry.get("georeferencing") == (place.digest if place else None)
             if same_image:  # it may have moved
                 entry |= self._places[name]
             if "edited" in entry:
@@ -224,7 +249,16 @@ class ResultFolder:
             elif not (current and files_of(entry) == files_of(self.record(name) or {})):
                 wanted.append(name)
         self._write_summary()
+        if not has_rasterio():
+            self._offer_geotiffs(images, set(wanted))
         return wanted
+
+    def _offer_geotiffs(self, images: Mapping[str, ImageSource], wanted: set[str]) -> None:
+        for name, source in images.items():
+            lacks = name in wanted or geotiff_kind("labels") not in self.images.get(name, {})
+            if lacks and is_georeferenced(source):
+                advice = f"for GeoTIFF labels, {INSTALL} and run this again"
+                return self.tell(f"{name_of(source)} is georeferenced: {advice}")
 
     def record(self, name: str) -> Entry | None:
         """The record in an image's label file, unless the user has changed that file."""
@@ -295,7 +329,7 @@ class ResultFolder:
 
     def _kinds(self) -> list[str]:
         """Every kind of file that an image may have in this folder."""
-        return [*IMAGE_FILES, *map(level_kind, levels_in(self.out))]
+        return with_geotiffs([*IMAGE_FILES, *map(level_kind, levels_in(self.out))])
 
     def _keep_edits(self, name: str, current: bool) -> None:
         roles = (role_of(kind, name) for kind in self._kinds())

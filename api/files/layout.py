@@ -1,6 +1,6 @@
 """Where things lie in an output folder, and the lock under which they are read and written."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from dpyseg.api.files.writing import say
 SUMMARY, MODEL, REPORT, LOCK = "summary.json", "model.npz", "report.html", ".dpyseg.lock"
 COVER = "cover.csv"
 KINDS = ("segments", "categories", "study")
-LEVELS, TABLES = "levels", "tables"
+LEVELS, TABLES, GEOTIFF = "levels", "tables", "geotiff"
 #: Those that hold images, which must not be taken for inputs.
 SUBFOLDERS = ("labels", "overlays", "boundaries", "uncertainty", LEVELS, "cache")
-#: The kinds of file that an image may have, beside one for each level of detail.
+#: The kinds of file that an image may have, beside those of levels and of GeoTIFFs.
 IMAGE_FILES = {
     "labels": "labels/{}.png",
     "overlay": "overlays/{}.jpg",
@@ -42,15 +42,36 @@ def is_level(kind: str) -> bool:
     return kind.startswith(f"{LEVELS}/")
 
 
+def holds_ids(kind: str) -> bool:
+    return kind == "labels" or is_level(kind)
+
+
+def geotiff_kind(kind: str) -> str:
+    """The kind of the GeoTIFF that lies beside a PNG, with the same values."""
+    return f"{GEOTIFF}/{kind}"
+
+
+def is_geotiff(kind: str) -> bool:
+    return kind.startswith(f"{GEOTIFF}/")
+
+
+def with_geotiffs(kinds: Sequence[str]) -> list[str]:
+    """Those kinds, and the GeoTIFF that a georeferenced image has for each PNG among them."""
+    return [*kinds, *(geotiff_kind(kind) for kind in kinds if role_of(kind, "").endswith(".png"))]
+
+
 def role_of(kind: str, name: str) -> str:
     """The path of one of an image's files within the folder."""
+    if is_geotiff(kind):
+        return role_of(kind.partition("/")[2], name).removesuffix(".png") + ".tif"
     return f"{kind}/{name}.png" if is_level(kind) else IMAGE_FILES[kind].format(name)
 
 
 def kinds_among(fields: Iterable[str]) -> list[str]:
     """Those fields of an entry that list a file, the labels first."""
     given = dict.fromkeys(fields)
-    return [*(kind for kind in IMAGE_FILES if kind in given), *filter(is_level, given)]
+    fixed = (kind for kind in IMAGE_FILES if kind in given)
+    return [*fixed, *filter(is_level, given), *filter(is_geotiff, given)]
 
 
 def files_of(entry: Entry) -> list[str]:

@@ -22,6 +22,7 @@ def _png_ending(text: bytes) -> bytes:
     return struct.pack(">I", len(text)) + chunk + struct.pack(">I", zlib.crc32(chunk)) + _PNG_END
 
 
+_JSON_ENDING = (b"\n}", lambda text: b',\n  "checksum": "%s"\n}' % text)
 _ZIP_ENDING = (b"\0\0", lambda text: struct.pack("<H", len(text)) + text)
 #: For each format, how a plain file ends, and how it ends with a comment that holds some text.
 _ENDINGS: dict[str, tuple[bytes, Callable[[bytes], bytes]]] = {
@@ -34,7 +35,9 @@ _ENDINGS: dict[str, tuple[bytes, Callable[[bytes], bytes]]] = {
     ".tasks": (b"}\n]", lambda text: b', "meta": {"checksum": "%s"}}\n]' % text),
     ".html": (b"", lambda text: b"<!-- %s -->\n" % text),
     ".csv": (b"\r\n", lambda text: text + b"\r\n"),  # in the last cell: CSV has no comments
-    ".json": (b"\n}", lambda text: b',\n  "checksum": "%s"\n}' % text),
+    ".json": _JSON_ENDING,
+    ".geojson": _JSON_ENDING,
+    ".tif": (b"", lambda text: text),  # nothing in the file points there, so no reader looks
 }
 
 

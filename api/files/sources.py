@@ -60,6 +60,13 @@ def files_in(image: ImageFile) -> tuple[Path, ...]:
     return ()
 
 
+def files_of_source(source: Any) -> tuple[Path, ...]:
+    """As `files_in`, for any image. One in memory has none."""
+    if path_of(source) is None:
+        return ()
+    return files_in(source if isinstance(source, Bands) else Path(source))
+
+
 def absolute(source: Any) -> Any:
     """Workers have their own directories. What is in memory stays as it is."""
     if isinstance(source, Bands):

@@ -24,7 +24,7 @@ RESULTS = (FITS, DIFFERENCES, REPORT)
 @contextmanager
 def open_study(out: Path) -> Iterator[StudyFolder]:
     with open_folder(out, "study", say) as folder:
-        folder.check_free((), (), *RESULTS)
+        folder.check_free({}, (), *RESULTS)
         check_writable(out / "cache")
         yield StudyFolder(folder)
 

@@ -17,6 +17,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from tqdm import tqdm
 
+from dpyseg.analysis.label_files import MARK, WIDE_IDS, ids_as_colours
 from dpyseg.preprocessing.images.decoding import open_image
 
 #: Matches the files that `atomically` has begun and not yet put in place.
@@ -71,11 +72,14 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
 
 
 def encoded(pixels: np.ndarray, suffix: str, record: dict[str, Any] | None = None) -> bytes:
-    """A JPEG or a PNG, marked as a result of dpyseg's. A PNG can carry a record."""
+    """A JPEG or a PNG, marked as a result of dpyseg's. A PNG can carry a record, and int32 ids."""
     file, info = io.BytesIO(), PngInfo()
-    info.add_text("dpyseg result", json.dumps(record or {}))
+    info.add_text(MARK, json.dumps(record or {}))
+    if pixels.dtype == np.int32:
+        info.add_text(WIDE_IDS, "65536 * red + 256 * green + blue")
+        pixels = ids_as_colours(pixels)
     if suffix == ".jpg":
-        Image.fromarray(pixels).save(file, "JPEG", quality=90, comment=b"dpyseg result")
+        Image.fromarray(pixels).save(file, "JPEG", quality=90, comment=MARK.encode())
     else:
         Image.fromarray(pixels).save(file, "PNG", compress_level=1, pnginfo=info)
     return file.getvalue()
@@ -87,9 +91,9 @@ def record_in(path: Path) -> dict[str, Any] | None:
     Some editors keep the mark, so it says where a file came from, and not that it is unchanged.
     """
     with suppress(OSError, ValueError, SyntaxError, TypeError), open_image(path) as image:
-        if image.info.get("comment") in (b"dpyseg result", b"dpyseg"):
+        if image.info.get("comment") in (MARK.encode(), b"dpyseg"):
             return {}
-        return dict(json.loads(image.info.get("dpyseg result") or image.info.get("dpyseg", "")))
+        return dict(json.loads(image.info.get(MARK) or image.info.get("dpyseg", "")))
     return None
 
 

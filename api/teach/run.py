@@ -183,5 +183,7 @@ def _label(
         labels = cache.with_marks(tasks.enlarged(found.scene, found.grid, item), item)
         own = {"digest": item.digest, "marked": item.markers is not None}
         own |= choice_of(item.source)
-        result = ImageResult.of(item.name, {"labels": labels}, own | found.entry() | record)
+        result = ImageResult.of(
+            item.name, {"labels": labels}, own | found.entry() | record, item.source
+        )
     return tasks.labelled(found, typicality), result

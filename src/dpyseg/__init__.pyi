@@ -16,6 +16,7 @@ from .api.features.extractor import Topics as Topics
 from .api.features.learning import learn_features as learn_features
 from .api.features.topic_fit import TopicFit as TopicFit
 from .api.files.damage import FormatError as FormatError
+from .api.files.geotiffs import save_geotiff as save_geotiff
 from .api.files.saved_models import save_model as save_model
 from .api.fitting import fit as fit
 from .api.learning import learn as learn
