@@ -44,8 +44,8 @@ PLACES = {
     "south up": {"crs": "EPSG:4326", "transform": Affine(0.5, 0, 10, 0, 0.5, 20)},
     "millimetres": UTM | {"transform": Affine(0.002, 0, 6e5, 0, -0.002, 4e6)},
     "bent": {"crs": "EPSG:3413", "transform": Affine(25e3, 0, 1e5, 0, -25e3, -1e5)},
-    "antimeridian": {"crs": "EPSG:32660", "transform": Affine(900, 0, 815e3, 0, -900, 1e5)},
-    "control points": {"crs": "EPSG:32633", "gcps": GCPS},
+    "antimeridian": {"crs": "EPSG:3031", "transform": Affine(1e3, 0, -26e3, 0, -1e3, -1e6)},
+    "control points": {"crs": "EPSG:32633", "gcps": GCPS, "tags": {"AREA_OR_POINT": "Point"}},
     "rpcs": {"rpcs": RPCS},
 }
 
@@ -97,7 +97,7 @@ def read(path):
 def place_in(path):
     with rasterio.open(path) as file:
         points = [(point.row, point.col, point.x, point.y) for point in file.gcps[0]]
-        meaning = file.tags().get("AREA_OR_POINT", "Area")
+        meaning = None if points else file.tags().get("AREA_OR_POINT", "Area")
         return file.shape, file.crs, file.transform, points, file.gcps[1], file.rpcs, meaning
 
 
@@ -137,10 +137,8 @@ def test_labels_and_polygons_lie_where_the_image_does(place):
     sizes = [(own["properties"]["id"], own["properties"]["pixels"]) for own in features]
     assert sizes == [(id_, (id_ == LABELS).sum()) for id_ in (0, 3, 7, 300, 65534)]
     if "transform" in place:
-        area = 36 - 4
-        assert features[3]["properties"]["area"] == pytest.approx(
-            area * abs(place["transform"].determinant), rel=1e-5
-        )
+        area = (36 - 4) * abs(place["transform"].determinant)
+        assert features[3]["properties"]["area"] == pytest.approx(area, rel=1e-5)
     for rings in (rings for own in features for rings in own["geometry"]["coordinates"]):
         for number, ring in enumerate(rings):
             assert ring[0] == ring[-1] and len({*map(tuple, ring)}) == len(ring) - 1

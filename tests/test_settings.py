@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pyro
 import pytest
+import rasterio
 import torch
 from planted import halves, landscape, painted
 from pyro.poutine.runtime import _PYRO_STACK
@@ -135,7 +136,16 @@ def studying(number, folder):
     return result.fits["elbo"].tolist(), result.fits["seed"].tolist()
 
 
+def placing(number, folder):
+    grid = {"crs": "EPSG:32622", "transform": rasterio.Affine.scale(30, -30), "dtype": "uint8"}
+    rasterio.open(folder / "scene.tif", "w", "GTiff", 2, 1, 1, **grid).close()
+    labels = [[number(-1, np.int8), number(5, np.int8)]]
+    dpyseg.save_geotiff(folder / "labels.tif", labels, like=folder / "scene.tif")
+    return (folder / "labels.tif").read_bytes()
+
+
 USES = [segmenting, fitting, discovering, teaching, learning_topics, learning_settings, studying]
+USES += [placing]
 
 
 @pytest.fixture(scope="module")

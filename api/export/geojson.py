@@ -18,8 +18,11 @@ from dpyseg.preprocessing.images.raster import ImageError, errors_named
 #: In pixels: how far a line that is straight in degrees may stray from the edge that it stands for.
 TOLERANCE = 0.01
 SPACINGS = (64, 32, 16, 8, 4, 2, 1)  # that are tried, for the vertices along a straight edge
-PROBES = 33  # along each axis of the image
+#: (N, 2) places all over the image, as shares of its size. Each is next to the one before it.
+PROBES = np.array([(x, y if x % 2 else 32 - y) for x in range(33) for y in range(33)]) / 32
 FINEST_PIXEL = 1e-7  # in degrees, which is assumed if the probes fall off the Earth
+#: In pixels. GDAL's cut goes wrong if vertices lie on the antimeridian, as a polar grid's do.
+NUDGE = np.array([0.005, 0.003])
 PIECES_AT_ONCE = 2000
 
 #: The rings of a connected piece, the outer one first. Each has (N, 2) vertices, and is closed.
@@ -101,12 +104,15 @@ def _pieces(labels: np.ndarray, place: Georeferencing) -> Iterator[Piece]:
 
     framed = np.pad(labels.astype(np.int32), 1, constant_values=NO_SEGMENT)
     spacing, decimals = _precision(place)
+    nudge = np.zeros(2)
+    if _meets_antimeridian(place):
+        nudge, decimals = NUDGE, decimals + 3  # or rounding would flatten what the cut leaves
     traced = shapes(framed[1:-1, 1:-1], labels >= 0, connectivity=4)
     for batch in batched(traced, PIECES_AT_ONCE, strict=False):
         polygons = [shape["coordinates"] for shape, _ in batch]
         corners = _Rings.of(polygons)
         outlines = _with_junctions(corners, framed, spacing)
-        world = replace(outlines, points=place.world(outlines.points))
+        world = replace(outlines, points=place.world(outlines.points + nudge))
         degrees = replace(world, points=_degrees(place, world.points))
         if not np.isfinite(degrees.points).all():
             raise ImageError("some of its labels have no longitude and latitude")
@@ -147,7 +153,7 @@ class _Rings:
 
     def crossings(self) -> list[bool]:
         """Whether each polygon, in degrees, reaches over the antimeridian."""
-        beyond = np.maximum(np.abs(self.edges()[:, 0]), np.abs(self.points[:, 0])) > 180
+        beyond = np.abs(self.edges()[:, 0]) > 180
         return np.logical_or.reduceat(beyond, self.starts[self.firsts[:-1]]).tolist()
 
     def as_json(self, decimals: int) -> list[str]:
@@ -200,11 +206,15 @@ def _degrees(place: Georeferencing, world: np.ndarray) -> np.ndarray:
         return np.full(world.shape, np.nan)
 
 
+def _meets_antimeridian(place: Georeferencing) -> bool:
+    longitudes = _degrees(place, place.world(PROBES * place.shape[::-1]))[:, 0]
+    return bool((np.abs(np.diff(longitudes)) > 180).any())
+
+
 def _precision(place: Georeferencing) -> tuple[int, int]:
     """The spacing of vertices and the decimals of degrees that keep within the `TOLERANCE`."""
     size = np.array(place.shape[::-1])
-    probes = np.indices((PROBES, PROBES)).reshape(2, -1).T.repeat(2, 0) / (PROBES - 1)
-    axes = np.tile(np.eye(2), (PROBES**2, 1))
+    probes, axes = PROBES.repeat(2, 0), np.tile(np.eye(2), (len(PROBES), 1))
     for spacing in SPACINGS:
         edges = axes * np.minimum(spacing, size)
         starts = probes * (size - edges)
@@ -230,4 +240,6 @@ def _cut(polygon: Polygon, place: Georeferencing, decimals: int) -> list[str]:
     # GDAL repeats points on the cut, and rounding can leave nothing of a sliver beside it.
     polygons = [[[point for point, _ in groupby(ring)] for ring in rings] for rings in polygons]
     polygons = [[x for x in rings if len(x) > 3] for rings in polygons if len(rings[0]) > 3]
+    if not polygons:
+        raise ImageError("a segment cannot be cut at the antimeridian")
     return _Rings.of(polygons).as_json(decimals)

@@ -58,7 +58,10 @@ class Georeferencing:
             if not (transform or gcps or file.rpcs):
                 return None
             orientation = int(orientation) if orientation in range(1, 9) else 1
-            crs, meaning = gcp_crs or file.crs, file.tags().get("AREA_OR_POINT", "Area")
+            # GDAL 3.12 reads control points as if pixels were areas, and would write them back as
+            # points with a shift in the wrong direction.
+            meaning = "Area" if gcps else file.tags().get("AREA_OR_POINT", "Area")
+            crs = gcp_crs or file.crs
             return cls(file.shape, orientation, crs, transform, gcps, file.rpcs, meaning)
 
     @property
