@@ -9,6 +9,7 @@ from dpyseg.models import DPY, Borders, Gaussian, Model
 from dpyseg.preprocessing import (
     Colour,
     Feature,
+    Mean,
     Patches,
     Spectrum,
     StepWatershed,
@@ -85,7 +86,7 @@ PRESETS = MappingProxyType(
             model=DPY(detail=1.15, likelihoods={"components": Gaussian(spread=0.03)}),
             superpixels=StepWatershed(),
             features=StepWatershed.features,
-            shared_features=[Spectrum((8, 16, 32))],
+            shared_features=[Spectrum((8, 16, 32)), Mean(Spectrum())],
             working_size=None,
             race=False,
         ),

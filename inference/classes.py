@@ -19,6 +19,7 @@ from dpyseg.inference.bounds.terms import Assignment, dirichlet_kl, total
 from dpyseg.inference.run import Run
 from dpyseg.models.classes import RegionLooks, TaughtClasses, log_densities
 from dpyseg.models.isolation import isolated
+from dpyseg.preprocessing.features import MEAN_SPECTRUM
 
 STEPS, TOLERANCE = 100, 1e-3
 MOST_DIRECTIONS = 384
@@ -57,12 +58,15 @@ class LookSpace:
         variances, first = shares @ (table - centre).square(), images[0]
         sizes = [x.shape[1] for x in (*first.counts.values(), *first.values.values())]
         scales, factors = [], dict(model.look_weights)
-        for name, own in zip(
-            [*first.counts, *first.values], variances[: sum(sizes)].split(sizes), strict=True
-        ):
+        parts = (x[: sum(sizes)].split(sizes) for x in (centre, variances))
+        for name, means, own in zip([*first.counts, *first.values], *parts, strict=True):
             # Roots of shares have a scale in common. Values may be in any units.
             unit = 1.0 if name in first.counts else own.sum().sqrt().item() or 1.0
-            scales.append(torch.full_like(own, factors.get(name, 1.0) / unit))
+            units = torch.full_like(own, unit)
+            if name == MEAN_SPECTRUM:  # and each band in its own
+                varies = own.sqrt() > 1e-6 * means.abs()
+                units = torch.where(varies, (own * varies.sum()).sqrt(), torch.inf)
+            scales.append(factors.get(name, 1.0) / units)
         scale = torch.cat(scales + [model.context * x for x in scales if model.context])
         scaled = (table - centre) * scale
         spreads, directions = torch.linalg.eigh(scaled.T @ (shares[:, None] * scaled))

@@ -14,6 +14,7 @@ from dpyseg.preprocessing.filters import ORIENTED, brightness, filter_responses
 from dpyseg.preprocessing.images.picture import Picture
 
 MAX_WORDS = 4096
+MEAN_SPECTRUM = "mean_spectrum"  # the name of `Mean(Spectrum())`, whose columns are the bands
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Embedding(Feature):
 
 @dataclass(frozen=True)
 class Spectrum(Feature):
-    """Words of all the bands, which mean the same in every image that has those bands."""
+    """The values of all the bands, which mean the same in every image that has those bands."""
 
     standardised: ClassVar[bool] = True
 

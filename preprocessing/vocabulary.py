@@ -8,7 +8,7 @@ import torch
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.exclusion import exclusive
-from dpyseg.preprocessing.features import Feature
+from dpyseg.preprocessing.features import MEAN_SPECTRUM, Feature
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import stretch
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS, Picture
@@ -150,7 +150,11 @@ def check_lengths(centres: Mapping[str, np.ndarray], grids: Descriptors, image: 
     for name, grid in grids.items():
         found, expected = grid.shape[-1], centres[name].shape[-1]
         if found != expected and name != PALETTE:  # each of whose words is several colours
-            unit = "bands" if name == "spectrum" else f"values of {name!r} for each pixel"
+            unit = (
+                "bands"
+                if name in ("spectrum", MEAN_SPECTRUM)
+                else f"values of {name!r} for each pixel"
+            )
             raise ImageError(f"{image}: it has {found} {unit}, where the others have {expected}")
 
 

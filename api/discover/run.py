@@ -29,6 +29,7 @@ from dpyseg.preprocessing import (
     Superpixels,
 )
 from dpyseg.preprocessing.checks import check_count, check_positive, check_seed
+from dpyseg.preprocessing.features import MEAN_SPECTRUM
 from dpyseg.preprocessing.images.reading import ImageSource
 from dpyseg.preprocessing.palette import PALETTE
 from dpyseg.preprocessing.pretrained import pretrained_features
@@ -49,6 +50,7 @@ PALETTE_APPEARANCE = Appearance(concentration=0.1, adaptation=0.0)
 #: It must outweigh the other histograms together. Those reach beyond a small thing, and so find it
 #: like the ground around it, and like small things of any other kind.
 PALETTE_WEIGHT = 4.0
+DISTINCT_BANDS = 12
 
 Images = ImageSource | Iterable[ImageSource] | Mapping[str, ImageSource]
 
@@ -147,7 +149,7 @@ def discover(
         run.begin(request)
         scenes = stages.scenes(items, methods)
         list(stages.each("Preprocessing", partial(tasks.prepare, scenes), stages.usable(items)))
-        declared = _with_palette(declared, scenes.vocabulary)
+        declared = _with_band_weight(_with_palette(declared, scenes.vocabulary), scenes.vocabulary)
         state = stages.train(items, scenes, declared, schedule)
         collection = Collection(declared, scenes.vocabulary, state.shared, seed)
         collection = collection.named(names) if names is not None else collection
@@ -176,6 +178,14 @@ def _with_palette(model: HierarchicalModel, vocabulary: Vocabulary) -> Hierarchi
     if PALETTE not in vocabulary.centres or PALETTE not in (model.histograms or [PALETTE]):
         del likelihoods[PALETTE], weights[PALETTE]
     return replace(model, likelihoods=likelihoods, feature_weights=weights)
+
+
+def _with_band_weight(model: HierarchicalModel, vocabulary: Vocabulary) -> HierarchicalModel:
+    """Neighbouring bands say the same, so many count as few. The model's own weight comes first."""
+    if (bands := vocabulary.columns("values").get(MEAN_SPECTRUM, 0)) <= DISTINCT_BANDS:
+        return model
+    weights = {MEAN_SPECTRUM: DISTINCT_BANDS / bands} | dict(model.feature_weights)
+    return replace(model, feature_weights=weights)
 
 
 def _with_breadth(model: HierarchicalModel, breadth: float) -> HierarchicalModel:

@@ -121,8 +121,10 @@ def teach(
     means = [*map(Mean, pretrained_features(pretrained))]
     chosen = collection_preset(items, preset, working_size, superpixels)
     methods = _guided(chosen_methods(chosen, features, means, [Colour(WORDS)]), pretrained)
-    if usual and chosen.shared_features is not None:  # other contours have other densities
-        model = replace(model, regions=replace(model.regions, borders=chosen.model.borders))
+    if usual and chosen.shared_features is not None:
+        # Other contours have other densities, and only in photographs does context help.
+        regions = replace(model.regions, borders=chosen.model.borders)
+        model = replace(model, regions=regions, context=0.0)
     with session(items, path, client, jobs, progress, seed) as run:
         stages, items = run.stages, run.items
         contents = {item.name: (item.digest, item.markers_digest) for item in items}

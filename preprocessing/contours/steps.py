@@ -11,11 +11,11 @@ from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.images.enlarging import stretch
 
 EDGE = 2.5  # the contrast that noise hardly ever reaches
-PLAIN = 6.0  # the contrast of a step that nobody would doubt
+PLAIN, CLEAR = 6.0, 4.0  # that of a step which nobody would doubt, and of one between flat areas
 HIGHEST = 5.0  # of the relief before it is scaled, in an image with no plainer step
 LEAST_FLAT = 4  # pixels in a flat area
 #: Of the edges that are plain, at no trust and at full trust. A usual photograph has 0.2.
-TRUSTED_SHARES = 0.48, 0.6
+TRUSTED_SHARES = 0.78, 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +45,13 @@ class Steps:
     @property
     def trust(self) -> float:
         """From 0 to 1: how far the image is made of flat areas and plain steps between them."""
-        on_crests = (self.slopes > 0.8 * ndimage.maximum_filter(self.slopes, 5)) & self.inside
-        plain, edges = (np.count_nonzero(self.contrasts[on_crests] > x) for x in (PLAIN, EDGE))
-        return float(np.interp(plain / max(edges, 1), TRUSTED_SHARES, (0, 1)))
+        crests = (self.slopes > 0.8 * ndimage.maximum_filter(self.slopes, 5)) & self.inside
+        edges = crests & (self.contrasts > EDGE)
+        plain = edges & (self.contrasts > PLAIN)
+        clear, count = edges & (self.contrasts > CLEAR), max(np.count_nonzero(edges), 1)
+        if np.count_nonzero(clear) > TRUSTED_SHARES[0] * count:  # which few photographs have
+            plain |= clear & self._between_flats()
+        return float(np.interp(np.count_nonzero(plain) / count, TRUSTED_SHARES, (0, 1)))
 
     @property
     def relief(self) -> np.ndarray:
@@ -59,6 +63,12 @@ class Steps:
         """(h, w): the areas that edges enclose, numbered from 1, and 0 on those edges."""
         flats = ndimage.label((self.contrasts < EDGE) & self.inside)[0]
         return flats * (np.bincount(flats.ravel()) >= LEAST_FLAT)[flats]
+
+    def _between_flats(self) -> np.ndarray:
+        """(h, w): whether two flat areas lie within four pixels."""
+        flats = self.flats()
+        lowest = ndimage.minimum_filter(np.where(flats, flats, flats.max()), 9)
+        return ndimage.maximum_filter(flats, 9) > lowest
 
     def levels(self, graph: Graph) -> np.ndarray:
         """(N, D): the superpixels' means, in which the mixed pixels on a step count for little."""
