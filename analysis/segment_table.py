@@ -40,6 +40,22 @@ def segment_table(
     names
         Of some ids. They add a column.
     """
+    bands: Sequence[str] = ()
+    if isinstance(image, Pixels):
+        bands, image = image.band_names, image.samples
+    table = measurements(labels, None if image is None else sums_by_id(labels, image), bands)
+    ids, firsts = np.unique(assignments, return_index=True)
+    certainty = certainties(scene, assignments, draws)[firsts]
+    table["certainty"] = certainty[np.searchsorted(ids, table["id"])]
+    if names:
+        table.insert(1, "name", table["id"].map(names).astype("str"))
+    return table
+
+
+def measurements(
+    labels: np.ndarray, sums: np.ndarray | None, band_names: Sequence[str] = ()
+) -> pd.DataFrame:
+    """The columns that need no fit, given the `sums_by_id` of the colours or the named bands."""
     import pandas as pd  # here, so that `segment` starts without it
 
     runs = Runs.of(labels)
@@ -47,20 +63,19 @@ def segment_table(
     columns["share"] = runs.areas / runs.areas.sum()
     columns |= zip(("left", "top", "width", "height"), runs.boxes.T, strict=True)
     columns |= zip(("centre_x", "centre_y"), runs.centres.T, strict=True)
-    bands: list[str] = []
-    if isinstance(image, Pixels):
-        bands, image = _unique(image.band_names, {*columns, *LATER_COLUMNS}), image.samples
-    sums = np.full((3, 1), np.nan) if image is None else _sums(labels, image)[:, runs.ids]
+    bands = _unique(band_names, {*columns, *LATER_COLUMNS})
+    sums = np.full((3, 1), np.nan) if sums is None else sums[:, runs.ids]
     columns |= zip(bands or ("red", "green", "blue"), sums / runs.areas, strict=True)
-    ids, own = np.unique(assignments, return_inverse=True)
-    overlaps = [_best_overlaps(own, draw, scene.graph.areas) for draw in draws]
-    columns["certainty"] = np.mean(overlaps, 0)[np.searchsorted(ids, runs.ids)]
     table = pd.DataFrame(columns)
     if bands:
         table.attrs["bands"] = bands
-    if names:
-        table.insert(1, "name", table["id"].map(names).astype("str"))
     return table
+
+
+def certainties(scene: Scene, assignments: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """(N,): the `certainty` of each superpixel's segment."""
+    own = np.unique(assignments, return_inverse=True)[1]
+    return np.mean([_best_overlaps(own, draw, scene.graph.areas) for draw in draws], 0)[own]
 
 
 def _unique(names: Sequence[str], taken: set[str]) -> list[str]:
@@ -74,7 +89,7 @@ def _unique(names: Sequence[str], taken: set[str]) -> list[str]:
     return columns
 
 
-def _sums(labels: np.ndarray, values: np.ndarray) -> np.ndarray:
+def sums_by_id(labels: np.ndarray, values: np.ndarray) -> np.ndarray:
     """(B, the largest id + 1): the sum of each band over each id."""
     size = int(labels.max()) + 2
     sums = np.zeros((values.shape[2], size))

@@ -1,5 +1,6 @@
 """Presets: all that is chosen for a kind of image, as one declaration."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from types import MappingProxyType
@@ -9,7 +10,7 @@ from dpyseg.models import DPY, Gaussian, Model
 from dpyseg.preprocessing import Feature, Spectrum, StepWatershed, Superpixels, Watershed
 from dpyseg.preprocessing.checks import check_count, make_plain
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS
-from dpyseg.preprocessing.vocabulary import check_methods
+from dpyseg.preprocessing.vocabulary import MOST_WORKING, check_methods
 
 MOST_PIXELS = 2**40  # that a setting may name
 
@@ -39,6 +40,10 @@ class Preset:
     smallest: int = 0
     #: Whether several starts race. Without that only the best is fitted, in a third of the time.
     race: bool = True
+    #: The working size above which an image is cut into tiles.
+    tiled_above: int = MOST_WORKING
+    #: The longest side of a tile at the working size, with its overlaps.
+    tile: int = 512
 
     def __post_init__(self) -> None:
         make_plain(self)
@@ -50,6 +55,8 @@ class Preset:
         if self.working_size is not None:
             check_count("working_size", self.working_size, MOST_PIXELS, least=64)
         check_count("smallest", self.smallest, MOST_PIXELS, least=0)
+        check_count("tiled_above", self.tiled_above, MOST_WORKING, least=64)
+        check_count("tile", self.tile, math.isqrt(MOST_WORKING), least=32)
 
     def changed(self, **settings: Any) -> Self:
         """A copy with other settings. `detail` is the model's, and "full" is a `working_size`."""

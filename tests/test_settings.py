@@ -18,7 +18,15 @@ from pyro.poutine.runtime import _PYRO_STACK
 import dpyseg
 from dpyseg.analysis.clicking import dabs
 from dpyseg.models import DPY, HPY, RLDA, Appearance, Learned, Matern, PitmanYor, TaughtClasses
-from dpyseg.preprocessing import Colour, Corpus, DenseSIFT, Picture, Texture, Watershed
+from dpyseg.preprocessing import (
+    Colour,
+    Corpus,
+    DenseSIFT,
+    Picture,
+    StepWatershed,
+    Texture,
+    Watershed,
+)
 from dpyseg.preprocessing.contours import network
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning", "ignore::FutureWarning")
@@ -48,6 +56,16 @@ def segmenting(number, folder):
         result.table().to_numpy(),
         Texture().describe(Picture.read(IMAGE)),
     )
+
+
+def tiling(number, folder):
+    sizes = {"tiled_above": number(100, np.uint8), "tile": number(40, np.int8)}
+    preset = dpyseg.PRESETS["bands"].changed(superpixels=StepWatershed(20), **sizes)
+    settings = {"jobs": number(1, np.int8), "seed": number(255, np.uint8)}
+    result = dpyseg.segment(IMAGE[:32, :60], preset=preset, **settings)
+    chosen = result.select([(number(9, np.uint8), 9)])
+    overview = result.overview(number(200, np.uint8))
+    return result.elbo, result.labels, result.table().to_numpy(), chosen.probability, *overview
 
 
 def fitting(number, folder):
@@ -135,7 +153,16 @@ def studying(number, folder):
     return result.fits["elbo"].tolist(), result.fits["seed"].tolist()
 
 
-USES = [segmenting, fitting, discovering, teaching, learning_topics, learning_settings, studying]
+USES = [
+    segmenting,
+    tiling,
+    fitting,
+    discovering,
+    teaching,
+    learning_topics,
+    learning_settings,
+    studying,
+]
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +11,32 @@ import numpy as np
 from tqdm import tqdm
 
 from dpyseg.analysis.comparison import check_request, compare
-from dpyseg.api.cli.batch import Batch, Outcome
+from dpyseg.analysis.pictures import overlay
+from dpyseg.api.cli.batch import Batch, Files, Outcome
 from dpyseg.api.cli.extras import Extras
 from dpyseg.api.files.companions import Companions
 from dpyseg.api.files.declarations import to_json
 from dpyseg.api.files.finding import find_images
 from dpyseg.api.files.hashes import cache_key
+from dpyseg.api.files.layout import Entry
 from dpyseg.api.files.markers import Legend
 from dpyseg.api.files.masks import read_mask
+from dpyseg.api.files.sources import ImageFile
 from dpyseg.api.loading import load
 from dpyseg.api.presets import PRESETS, Preset, chosen_preset, default_preset
 from dpyseg.api.segmentation_fit import SegmentationFit
 from dpyseg.api.segmenting import segment
 from dpyseg.api.study.variants import BUILT_IN, with_settings
+from dpyseg.api.tiling.grid import needs_tiles
+from dpyseg.api.tiling.result import TiledSegmentation, needs_one_fit
+from dpyseg.api.tiling.run import Resources, TileRun
 from dpyseg.inference.nested_levels import checked_details
 from dpyseg.inference.record import FitWarning
 from dpyseg.models import DPY, Model
-from dpyseg.preprocessing import NormalizedCuts, Watershed, preprocess
+from dpyseg.preprocessing import ImageError, NormalizedCuts, Watershed, preprocess
 from dpyseg.preprocessing.checks import check_device, check_seed
 from dpyseg.preprocessing.images.reading import Pixels
+from dpyseg.preprocessing.images.windows import Windows
 from dpyseg.preprocessing.pretrained import pretrained_features
 
 SUPERPIXELS = {"watershed": Watershed, "ncut": NormalizedCuts}
@@ -47,6 +54,7 @@ def segment_files(
     jobs: int | None,
     device: str,
     model: Path | None,
+    client: str | None = None,
     **settings: Any,
 ) -> int:
     check_seed(settings["seed"])
@@ -62,13 +70,13 @@ def segment_files(
         settings["exhaustive"] = exhaustive
     elif exhaustive:
         raise ValueError("--exhaustive needs --markers")
-    work = partial(_segment, declared, extras, settings, source, check_device(device))
+    work = _Segmenter(declared, extras, settings, source, check_device(device))
     features = pretrained_features(settings["pretrained"])
     key = cache_key(
         to_json(declared), settings, extras, features, legend and legend.colours(), fitted=True
     )
-    batch = Batch(work, key, extras.kinds, companions=companions)
-    return batch.run(inputs, out, jobs if device == "cpu" else jobs or 1)
+    batch = Batch(work, key, extras.kinds, companions=companions, tiling=work)
+    return batch.run(inputs, out, jobs if device == "cpu" else jobs or 1, client)
 
 
 def _legend_of(markers: Path, inputs: Sequence[Path], out: Path) -> Legend:
@@ -96,32 +104,61 @@ def presets_files() -> int:
     return 0
 
 
-def _segment(
-    model: Model | None,
-    extras: Extras,
-    settings: dict[str, Any],
-    source: dict[str, str],
-    device: Any,
-    pixels: Pixels,
-    markers: np.ndarray | None = None,
-) -> Outcome:
-    preset = _preset_for(model, settings, pixels.spectral)
-    options = {
-        name: settings[name] for name in ("pretrained", "seed", "exhaustive") if name in settings
-    }
-    with warnings.catch_warnings(action="ignore", category=FitWarning):
-        result = segment(pixels, markers=markers, preset=preset, device=device, **options)
-    settings = {name: value for name, value in settings.items() if value is not None} | {
-        "preset": settings["preset"] or default_preset(pixels.spectral),
-        "detail": preset.model.detail,
-        "superpixels": settings["superpixels"] or "watershed",
-    }
-    fit = result.fit
-    found = {"segments": result.count, "elbo": round(fit.elbo, 1), "converged": fit.converged}
-    entry = found | source | settings | {"notes": fit.notes}
-    return Outcome(
-        fit.data[0], fit.data[0].graph.spread(result.assignments), entry, extras.files(result)
-    )
+@dataclass(frozen=True)
+class _Segmenter:
+    """The work of `segment_files` on one image, whole or in tiles."""
+
+    model: Model | None
+    extras: Extras
+    settings: dict[str, Any]
+    source: dict[str, str]  #: of the model, for the summary
+    device: Any
+
+    def __call__(self, pixels: Pixels, markers: np.ndarray | None = None) -> Outcome:
+        preset, settings = self._preset(pixels.spectral), self.settings
+        options = {x: settings[x] for x in ("pretrained", "seed", "exhaustive") if x in settings}
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            result = segment(pixels, markers=markers, preset=preset, device=self.device, **options)
+        assert not isinstance(result, TiledSegmentation)
+        scene = result.fit.data[0]
+        entry = self._entry(result.count, result.fit, pixels.spectral)
+        grid = scene.graph.spread(result.assignments)
+        return Outcome(scene, grid, entry, self.extras.files(result))
+
+    def needs_tiles(self, scene: Windows) -> bool:
+        preset = self._preset(scene.spectral)
+        if not needs_tiles(scene.shape, preset):
+            return False
+        asked = {"--levels": self.extras.details, "--exhaustive": self.settings.get("exhaustive")}
+        for option in filter(asked.get, asked):
+            cause = needs_one_fit(option, preset.tiled_above, "--working-size")
+            raise ImageError(f"{scene.name}: {cause}")
+        return True
+
+    def in_tiles(
+        self,
+        path: ImageFile,
+        scene: Windows,
+        resources: Resources,
+        markers: np.ndarray | None = None,
+    ) -> tuple[Entry, Files]:
+        options = self.settings["pretrained"], self.device, self.settings["seed"]
+        run = TileRun.of(path, scene, self._preset(scene.spectral), markers, resources, *options)
+        result = TiledSegmentation(run, doubts=self.extras.uncertainty or self.extras.table)
+        entry = self._entry(result.count, result, scene.spectral) | {"tiles": len(result.tiles)}
+        return entry, {"overlay": overlay(*result.overview()), **self.extras.files(result)}
+
+    def _preset(self, spectral: bool) -> Preset:
+        return _preset_for(self.model, self.settings, spectral)
+
+    def _entry(self, count: int, fit: SegmentationFit | TiledSegmentation, spectral: bool) -> Entry:
+        settings = {name: value for name, value in self.settings.items() if value is not None} | {
+            "preset": self.settings["preset"] or default_preset(spectral),
+            "detail": self._preset(spectral).model.detail,
+            "superpixels": self.settings["superpixels"] or "watershed",
+        }
+        found = {"segments": count, "elbo": round(fit.elbo, 1), "converged": fit.converged}
+        return found | self.source | settings | {"notes": fit.notes}
 
 
 def compare_files(

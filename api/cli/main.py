@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_detail(segment, None)
     _add_model(segment, "the model to fit")
     _add_jobs(segment)
+    _add_scheduler(segment)
     _add_device(segment)
     add = segment.add_argument
     least = "the fewest pixels in a segment; by default the evidence decides"

@@ -33,6 +33,8 @@ from .api.study.variants import Variant as Variant
 from .api.teach.classes import Classes as Classes
 from .api.teach.result import Teaching as Teaching
 from .api.teach.run import teach as teach
+from .api.tiling.result import TiledSegmentation as TiledSegmentation
+from .api.tiling.selection import WindowSelection as WindowSelection
 from .inference.record import Fit as Fit
 from .inference.record import FitWarning as FitWarning
 from .inference.rlda.gibbs import gibbs as gibbs

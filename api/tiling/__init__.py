@@ -1,0 +1,1 @@
+"""Large scenes, fitted in overlapping tiles and joined again."""
