@@ -5,27 +5,22 @@ python benchmarks/large_scenes.py 1500 5000 --jobs 2
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import tifffile
 from PIL import Image
 from scipy.ndimage import median_filter
 from scipy.spatial import KDTree
+from shared import run_command
 
 from dpyseg.analysis.metrics import agreement
 from dpyseg.api.presets import PRESETS
 from dpyseg.api.tiling.grid import Grid
 
 FIELD, BANDS, CHUNK = 70, 4, 256  # pixels across a field, and across a tile of the TIFF
-PROGRAM = "import sys; from dpyseg.api.cli.main import main; sys.exit(main())"
 
 
 def write_scene(path: Path, side: int) -> np.ndarray:
@@ -57,22 +52,6 @@ def write_scene(path: Path, side: int) -> np.ndarray:
     return truth
 
 
-def run(*arguments: object) -> tuple[float, float]:
-    """The seconds, and the peak bytes of all its processes. Pages that they share count once
-    where the system can tell."""
-    started, peak = time.perf_counter(), 0
-    command = [sys.executable, "-c", PROGRAM, "segment", *map(str, arguments)]
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            sizes = [x.memory_full_info() for x in (process, *process.children(recursive=True))]
-            peak = max(peak, sum(getattr(size, "pss", size.rss) for size in sizes))
-        time.sleep(0.25)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, process.args)
-    return time.perf_counter() - started, peak
-
-
 def seams(labels: np.ndarray) -> tuple[float, float]:
     """The rate of borders in the overlaps over that elsewhere, and on the worst row or column
     over that on the 20 beside it."""
@@ -96,14 +75,14 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             scene, out = Path(folder, "scene.tif"), Path(folder, "out")
             truth = write_scene(scene, side)
-            seconds, peak = run(scene, "--out", out, "--jobs", options.jobs)
+            seconds, peak = run_command("segment", scene, "--out", out, "--jobs", str(options.jobs))
             entry = json.loads((out / "summary.json").read_text())["images"]["scene"]
             labels = np.array(Image.open(out / entry["labels"]))
         (ratio, worst), (true_ratio, true_worst) = seams(labels), seams(truth)
         covering, megapixels = agreement(labels[::2, ::2], truth[::2, ::2]).covering, side**2 / 1e6
         print(
             f"| {side:,} | {entry.get('tiles', 1)} | {entry['seconds'] / megapixels:.1f} "
-            f"| {seconds / megapixels:.1f} | {peak / 1e9:.2f} | {covering:.3f} "
+            f"| {seconds / megapixels:.1f} | {peak / 1e3:.2f} | {covering:.3f} "
             f"| {ratio:.2f} (truth {true_ratio:.2f}) | {worst:.1f} (truth {true_worst:.1f}) |",
             flush=True,
         )

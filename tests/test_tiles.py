@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,8 @@ from dpyseg.preprocessing.images.windows import open_scene
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning")
 BANDS = dpyseg.PRESETS["bands"]
-SMALL = BANDS.changed(tiled_above=2000, tile=64, superpixels=StepWatershed(60))
+FEW_LAYERS = replace(BANDS.model, truncation=4)
+SMALL = BANDS.changed(model=FEW_LAYERS, tiled_above=2000, tile=64, superpixels=StepWatershed(60))
 ROWS, COLUMNS = np.mgrid[:50, :150]
 TRUTH = np.where(np.hypot(ROWS - 34, COLUMNS - 52) < 10, 2, ROWS < 10 + COLUMNS / 6)
 SCENE = (40 * np.eye(3, 5)[TRUTH] + np.random.default_rng(0).normal(size=(50, 150, 5))).astype("f4")

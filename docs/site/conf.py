@@ -56,6 +56,7 @@ SECTIONS = {
     "Manual": [
         "docs/segmenting",
         "docs/bands",
+        "docs/large-scenes",
         "docs/uncertainty",
         "docs/steering",
         "docs/teaching",
