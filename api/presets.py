@@ -48,7 +48,7 @@ class Preset:
     working_size: int | None = WORKING_PIXELS
     #: The fewest pixels of the input that a segment may have. Above that, the evidence decides.
     smallest: int = 0
-    #: Whether several starts race. Without that only the best is fitted, in a third of the time.
+    #: Whether several starts race. Without that only the best is fitted, which is quicker.
     race: bool = True
     #: The working size above which an image is cut into tiles.
     tiled_above: int = MOST_WORKING
@@ -57,7 +57,7 @@ class Preset:
 
     def __post_init__(self) -> None:
         make_plain(self)
-        if not isinstance(self.model, Model):
+        if isinstance(self.model, type) or not callable(self.model):
             raise TypeError(f"model must be a declaration such as DPY(), not {self.model!r}")
         for name in ("features", "shared_features"):
             check_methods(self.superpixels, features := getattr(self, name))
@@ -80,9 +80,10 @@ class Preset:
     def __str__(self) -> str:
         """As code, with only those of the model's settings that are not its defaults."""
         own = {each.name: repr(getattr(self, each.name)) for each in fields(self)}
-        settings = [(each, getattr(self.model, each.name)) for each in fields(self.model)]
-        changes = [f"{each.name}={x!r}" for each, x in settings if x != each.default]
-        own["model"] = f"{type(self.model).__name__}({', '.join(changes)})"
+        if isinstance(self.model, Model):  # and not a program of the user's
+            settings = [(each, getattr(self.model, each.name)) for each in fields(self.model)]
+            changes = [f"{each.name}={x!r}" for each, x in settings if x != each.default]
+            own["model"] = f"{type(self.model).__name__}({', '.join(changes)})"
         return "\n".join(["Preset(", *(f"    {name}={text}," for name, text in own.items()), ")"])
 
 

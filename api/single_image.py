@@ -59,6 +59,8 @@ def _with_enough_layers(
 ) -> SegmentationFit:
     """The truncation grows if the image needs that. One below the default is taken for a choice."""
     model, options = marking.declared(preset.model) if marking else preset.model, Options(seed=seed)
+    if not isinstance(model, Model):  # a program of the user's
+        return SegmentationFit.solve(model, data, options)
     grows = preset.model.truncation >= Model.truncation and not (marking and marking.exhaustive)
     most = max(model.truncation, min(MOST_WORK // data.size, MAX_TRUNCATION) * grows)
     fit = SegmentationFit.solve(model, data, options) if preset.race else None

@@ -55,6 +55,7 @@ copybutton_exclude = ".linenos, .gp, .go"
 SECTIONS = {
     "Manual": [
         "docs/segmenting",
+        "docs/presets",
         "docs/bands",
         "docs/large-scenes",
         "docs/uncertainty",
