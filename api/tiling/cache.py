@@ -29,7 +29,7 @@ class TileCache:
 
     def load(self, number: int) -> Tile | None:
         with suppress(FileNotFoundError, FormatError), read_archive(self._path(number)) as content:
-            return Tile(**content[1], **content[0]["tile"])
+            return Tile(**content[0]["tile"] | content[1])
         return None
 
     def save(self, number: int, tile: Tile) -> None:

@@ -56,8 +56,8 @@ class TiledSegmentation:
     >>> result = dpyseg.segment(scene, preset=small_tiles)
     >>> result
     TiledSegmentation(2 segments, 2 tiles)
-    >>> result.table(certainty=False)["area"].tolist()
-    [2000, 2000]
+    >>> result.table(certainty=False)["share"].round(1).tolist()
+    [0.5, 0.5]
     """
 
     #: (H, W) `int32`, numbered as `Segmentation.labels` is.
