@@ -89,7 +89,7 @@ class Preset:
 
 PRESETS = MappingProxyType(
     {
-        "photo": Preset(),
+        "photo": Preset(tile=400),
         "bands": Preset(
             model=DPY(detail=1.15, likelihoods={"components": Gaussian(spread=0.03)}),
             superpixels=StepWatershed(),
@@ -100,7 +100,7 @@ PRESETS = MappingProxyType(
         ),
         "texture": Preset(
             model=DPY(
-                detail=0.3,
+                detail=0.45,
                 likelihoods={"texture_factors": Gaussian(spread=0.1, concentration=30, variance=1)},
                 borders=Borders(inside=-0.25, between=0.25, spread=0.58, per_detail=0),
             ),

@@ -8,7 +8,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from dpyseg.api.files.archive import read_archive, write_archive
 from dpyseg.api.files.damage import FormatError
@@ -29,7 +29,8 @@ class TileCache:
 
     def load(self, number: int) -> Tile | None:
         with suppress(FileNotFoundError, FormatError), read_archive(self._path(number)) as content:
-            return Tile(**content[1], **content[0]["tile"])
+            fields: dict[str, Any] = {**content[0]["tile"], **content[1]}
+            return Tile(**fields)
         return None
 
     def save(self, number: int, tile: Tile) -> None:

@@ -48,7 +48,7 @@ class Steps:
         crests = (self.slopes > 0.8 * ndimage.maximum_filter(self.slopes, 5)) & self.inside
         edges = crests & (self.contrasts > EDGE)
         plain = edges & (self.contrasts > PLAIN)
-        clear, count = edges & (self.contrasts > CLEAR), max(np.count_nonzero(edges), 1)
+        clear, count = edges & (self.contrasts > CLEAR), max(int(edges.sum()), 1)
         if np.count_nonzero(clear) > TRUSTED_SHARES[0] * count:  # which few photographs have
             plain |= clear & self._between_flats()
         return float(np.interp(np.count_nonzero(plain) / count, TRUSTED_SHARES, (0, 1)))
