@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from types import MappingProxyType
 from typing import Any, Self
 
+from dpyseg.inference.options import Options
 from dpyseg.models import DPY, Borders, Gaussian, Model
 from dpyseg.preprocessing import (
     Colour,
@@ -18,7 +19,7 @@ from dpyseg.preprocessing import (
     TextureWatershed,
     Watershed,
 )
-from dpyseg.preprocessing.checks import check_count, make_plain
+from dpyseg.preprocessing.checks import check_count, check_positive, make_plain
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS
 from dpyseg.preprocessing.vocabulary import MOST_WORKING, check_methods
 
@@ -50,6 +51,8 @@ class Preset:
     smallest: int = 0
     #: Whether several starts race. Without that only the best is fitted, which is quicker.
     race: bool = True
+    #: As in `fit`. Under observed borders the labels settle long before the layers do.
+    tolerance: float = Options.tolerance
     #: The working size above which an image is cut into tiles.
     tiled_above: int = MOST_WORKING
     #: The longest side of a tile at the working size, with its overlaps.
@@ -64,6 +67,7 @@ class Preset:
             object.__setattr__(self, name, None if features is None else tuple(features))
         if self.working_size is not None:
             check_count("working_size", self.working_size, MOST_PIXELS, least=64)
+        check_positive("tolerance", self.tolerance)
         check_count("smallest", self.smallest, MOST_PIXELS, least=0)
         check_count("tiled_above", self.tiled_above, MOST_WORKING, least=64)
         check_count("tile", self.tile, math.isqrt(MOST_WORKING), least=32)
@@ -97,6 +101,7 @@ PRESETS = MappingProxyType(
             shared_features=[Spectrum((8, 16, 32)), Mean(Spectrum())],
             working_size=None,
             race=False,
+            tolerance=0.02,
         ),
         "texture": Preset(
             model=DPY(

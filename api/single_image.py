@@ -58,7 +58,8 @@ def _with_enough_layers(
     preset: Preset, data: Data, marking: Marking | None, seed: int
 ) -> SegmentationFit:
     """The truncation grows if the image needs that. One below the default is taken for a choice."""
-    model, options = marking.declared(preset.model) if marking else preset.model, Options(seed=seed)
+    model = marking.declared(preset.model) if marking else preset.model
+    options = Options(tolerance=preset.tolerance, seed=seed)
     if not isinstance(model, Model):  # a program of the user's
         return SegmentationFit.solve(model, data, options)
     grows = preset.model.truncation >= Model.truncation and not (marking and marking.exhaustive)

@@ -24,7 +24,7 @@ HEAVY, HEAVY_SHARE = (
 )  # a kurtosis, where a Gaussian has 3, and the share that it stands for
 FAINTEST = 0.007  # the least noise, as a share of the image's spread
 SAMPLE = 4001  # pixels, from which a band's range is found
-PRODUCTS = 2**30  # of two values, that estimating a covariance may take
+MOST_PAIRS, PRODUCTS = 2**16, 2**29  # of pixels and of two values, that a covariance may take
 
 _STEPS: WeakKeyDictionary[Picture, Steps] = WeakKeyDictionary()
 
@@ -54,7 +54,9 @@ def components(bands: np.ndarray, lag: int, inside: np.ndarray | None = None) ->
     values -= values.mean(0, float).astype(np.float32)
     values /= np.sqrt(np.square(values).mean(0, float), dtype=np.float32)
     pairs = _pairs(np.ones(bands.shape[:2], bool) if inside is None else inside, lag)
-    first, second = values[pairs[:, :: -(-pairs.size * values.shape[1] ** 2 // PRODUCTS)]]
+    most = min(PRODUCTS // values.shape[1] ** 2, MOST_PAIRS)
+    pairs = pairs[:, :: -(-pairs.shape[1] // most)]
+    first, second = values[pairs]
     spread, noise = _covariance(first), _covariance(first - second) / 2
     # The blocks of an enlarged band seem free of noise, and their edges would pass for steps.
     blocks = _block_widths(values.reshape(*bands.shape[:2], -1))
