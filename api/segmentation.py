@@ -24,7 +24,7 @@ from dpyseg.preprocessing.checks import check_count, check_seed
 from dpyseg.preprocessing.exclusion import lazy_property, public
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS
 from dpyseg.preprocessing.images.reading import Pixels
-from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, connected_segments
+from dpyseg.preprocessing.superpixels.merging import SMALL_SHARE, connected_segments
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,7 +37,7 @@ DISTINCT = 0.1  # bits of variation of information between two alternatives
 
 def segments_of(scene: Scene, regions: np.ndarray) -> np.ndarray:
     """(N,): regions cut into connected segments, with no model to say which small ones stay."""
-    return connected_segments(scene.graph, regions, SMALLEST_SEGMENT).astype(np.int32)
+    return connected_segments(scene.graph, regions, SMALL_SHARE).astype(np.int32)
 
 
 def _narrowest(largest: int) -> np.dtype:

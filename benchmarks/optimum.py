@@ -11,7 +11,7 @@ import dpyseg
 from dpyseg.analysis.metrics import agreement
 from dpyseg.models import DPY, HPY
 from dpyseg.preprocessing.superpixels.merging import (
-    SMALLEST_SEGMENT,
+    SMALL_SHARE,
     connected_segments,
     merge_by_contour,
 )
@@ -26,7 +26,7 @@ def nine_fits(path: Path) -> list[dpyseg.Segmentation]:
     graph = data[0].graph
     cuts = merge_by_contour(graph, MERGE_THRESHOLDS, EMBEDDING_WEIGHT * mean_embeddings(data))
     cuts += merge_by_contour(graph, CONTOUR_THRESHOLDS)
-    starts = [connected_segments(graph, cut, SMALLEST_SEGMENT, model.truncation) for cut in cuts]
+    starts = [connected_segments(graph, cut, SMALL_SHARE, model.truncation) for cut in cuts]
     inits = [None, "appearance", *starts]
     return [dpyseg.Segmentation(dpyseg.fit(model, data, init=init)) for init in inits]
 

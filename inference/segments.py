@@ -18,7 +18,7 @@ from dpyseg.models.isolation import isolated, single_threaded
 from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import Program, Structure
 from dpyseg.preprocessing.graph import Graph
-from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, connected_segments
+from dpyseg.preprocessing.superpixels.merging import SMALL_SHARE, connected_segments
 
 DOUBT = 20.0  # the nats by which a small piece must be better off on its own
 
@@ -34,7 +34,7 @@ def fitted_structure(fit: Fit, model: Program | None = None) -> Structure:
 
 def without_specks(pieces: Collapsed, areas: np.ndarray) -> np.ndarray:
     """(copies, M) labels, given the (M,) areas of the items."""
-    return pieces.without_specks(areas / areas.sum(), SMALLEST_SEGMENT, DOUBT).labels
+    return pieces.without_specks(areas / areas.sum(), SMALL_SHARE, DOUBT).labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +59,6 @@ class Pieces:
     def __call__(self, regions: np.ndarray) -> np.ndarray:
         """(N,) from (N,). With no evidence to weigh, every small piece goes."""
         if self.superpixels is None:
-            return connected_segments(self.graph, regions, SMALLEST_SEGMENT)
+            return connected_segments(self.graph, regions, SMALL_SHARE)
         with single_threaded():
             return without_specks(self.superpixels.pieces(regions[None]), self.graph.areas)[0]

@@ -27,7 +27,7 @@ from dpyseg.preprocessing.images.reading import Pixels, read_pixels
 from dpyseg.preprocessing.marks import Marks
 from dpyseg.preprocessing.palette import palette_words
 from dpyseg.preprocessing.pipeline import scene_of
-from dpyseg.preprocessing.superpixels.merging import SMALLEST_SEGMENT, by_area, connected_segments
+from dpyseg.preprocessing.superpixels.merging import SMALL_SHARE, by_area, connected_segments
 
 STEPS = 4  # from the best partition, which further ones hardly change
 ALIKE = 0.5  # the Bhattacharyya coefficient above which two histograms are of one thing
@@ -88,7 +88,7 @@ def _pieces(scene: Scene, regions: np.ndarray, marked: np.ndarray) -> np.ndarray
     if not scene.counts:
         return pieces
     own = _pooled(scene, torch.from_numpy(pieces), torch.empty(0))
-    roots, large = next(iter(own.counts.values())).numpy(), own.shares.numpy() >= SMALLEST_SEGMENT
+    roots, large = next(iter(own.counts.values())).numpy(), own.shares.numpy() >= SMALL_SHARE
     likeness = np.zeros((len(large), len(large)))
     edges = scene.graph.edges[np.equal(*words[scene.graph.edges.T])]
     for here, there in (ends := pieces[edges.T], ends[::-1]):

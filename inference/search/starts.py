@@ -16,7 +16,7 @@ from dpyseg.models.tracing.structure import ImageStructure, Structure
 from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.superpixels.merging import (
-    SMALLEST_SEGMENT,
+    SMALL_SHARE,
     by_area,
     connected_segments,
     merge_by_contour,
@@ -59,7 +59,7 @@ class Labelling:
 def contour_starts(graph: Graph, most: int, thresholds: tuple[float, ...]) -> list[np.ndarray]:
     """Regions left by merging across contours weaker than each threshold, the largest first."""
     cuts = merge_by_contour(graph, thresholds)
-    return [_at_most(graph, labels, SMALLEST_SEGMENT, most) for labels in cuts]
+    return [_at_most(graph, labels, SMALL_SHARE, most) for labels in cuts]
 
 
 def _at_most(graph: Graph, labels: np.ndarray, smallest: float, most: int) -> np.ndarray:

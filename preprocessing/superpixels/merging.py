@@ -5,7 +5,7 @@ import numpy as np
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.superpixels.regions import Regions, merge_pieces, merge_weakest
 
-SMALLEST_SEGMENT = 0.003  # as a share of the image
+SMALL_SHARE = 0.003  # of the image, under which a piece may be only a speck
 
 
 def merge_by_contour(
