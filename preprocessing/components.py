@@ -18,10 +18,8 @@ NARROWEST, WIDEST = 3.0, 12.0  # pixels across a superpixel, whatever the image'
 LAG, BLUR = 0.65, 0.15  # in sides of a superpixel
 RIDGE = 0.02  # added to each band's noise, as a share of their mean
 LEAST_SHARE = 0.2  # of signal in a component's variance
-HEAVY, HEAVY_SHARE = (
-    4.0,
-    0.6,
-)  # a kurtosis, where a Gaussian has 3, and the share that it stands for
+HEAVY = 4.0  # the kurtosis of a component that shows small things. A Gaussian's is 3
+HEAVY_SHARE = 0.6  # the signal that such a component is taken to have
 FAINTEST = 0.007  # the least noise, as a share of the image's spread
 SAMPLE = 4001  # pixels, from which a band's range is found
 MOST_PAIRS, PRODUCTS = 2**16, 2**29  # of pixels and of two values, that a covariance may take
