@@ -24,6 +24,7 @@ from dpyseg.preprocessing.images.picture import WORKING_PIXELS
 from dpyseg.preprocessing.vocabulary import MOST_WORKING, check_methods
 
 MOST_PIXELS = 2**40  # that a setting may name
+LONGEST_SIDE = 2048  # a working size up to this is taken for a side that was given by mistake
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class Preset:
     #: What `discover` and `teach` measure, which must mean the same in every image. None takes
     #: their features for photographs.
     shared_features: Sequence[Feature] | None = None
-    #: The pixels to which a larger image is shrunk. None keeps its own resolution.
+    #: The area in pixels to which a larger image is shrunk. None keeps its own resolution.
     working_size: int | None = WORKING_PIXELS
     #: The fewest pixels of the input that a segment may have. Above that, the evidence decides.
     smallest: int = 0
@@ -129,5 +130,8 @@ def chosen_preset(preset: Preset | str | None, spectral: bool, **settings: Any) 
         if not (isinstance(preset, str) and preset in PRESETS):
             raise ValueError(f"preset must be one of {list(PRESETS)} or a Preset, not {preset!r}")
         preset = PRESETS[preset]
+    if isinstance(size := settings.get("working_size"), Sequence | int) and size != "full":
+        if not isinstance(size, int) or size <= LONGEST_SIDE:
+            raise ValueError(f'working_size is an area, such as 800 * 600, or "full", not {size!r}')
     given = {name: value for name, value in settings.items() if value is not None}
     return preset.changed(**given) if given else preset

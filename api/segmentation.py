@@ -118,7 +118,7 @@ class Segmentation:
     @public
     def table(self) -> pd.DataFrame:
         """A row for each segment: its area, box, centre, mean colour or bands, and certainty."""
-        image = self._pixels if self._pixels and self._pixels.spectral else self.rgb
+        image = self._pixels if self._pixels and self._pixels.measured else self.rgb
         return segment_table(self.fit.data[0], self.assignments, self.labels, image, self._draws)
 
     @public

@@ -27,6 +27,10 @@ from dpyseg.preprocessing.vocabulary import MOST_WORKING
 #: Superpixels times layers, up to which a truncation grows. Beyond that, like things share a layer.
 MOST_WORK = 100_000
 SPARE_LAYERS = 2
+ODD_ALPHA = (
+    "its last band was taken for alpha, and does not look like it: if that is a measurement, such "
+    'as infrared, give --bands all or Bands(image, use="all")'
+)
 
 
 def segment_whole(
@@ -45,13 +49,23 @@ def segment_whole(
         data = counted(
             [picture], preset.superpixels, preset.features, pretrained, seed, marks, size
         )
+    _check_suited(preset.model, data)
     marking = Marking.of(marks, data[0].graph, exhaustive) if marks else None
     data = data.to(check_device(device)) if device else data
     with single_threaded():  # one image's matrices are too small to gain from threads
         fit = _with_enough_layers(preset, data, marking, seed)
+    fit.notes.extend([ODD_ALPHA] * pixels.odd_alpha)
     for note in fit.notes:
         warnings.warn(note, FitWarning, stacklevel=3)
     return Segmentation(fit, pixels.rgb, marking, picture, pixels, preset.smallest)
+
+
+def _check_suited(model: Model, data: Data) -> None:
+    try:
+        if isinstance(model, Model):
+            model.observed(data)
+    except ValueError as error:
+        raise ValueError(f"{error}: the model must suit the preset") from None
 
 
 def _with_enough_layers(

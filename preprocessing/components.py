@@ -34,9 +34,10 @@ def steps_of(picture: Picture) -> Steps:
         side = float(np.clip((bands[..., 0].size / 1000) ** 0.5, NARROWEST, WIDEST))
         planes = components(bands, round(LAG * side), picture.inside)
         least = FAINTEST * max(float(planes.var((0, 1)).sum()), 1.0) ** 0.5
-        steps = Steps.of(planes, least, picture.inside)
-        if blur := BLUR * side * (1 - steps.trust):  # plain steps need none, and lose small things
-            steps = Steps.of(gaussian_filter(planes, blur, axes=(0, 1)), least, picture.inside)
+        steps = Steps.plain(planes, least, picture.inside)
+        if not steps.trust:  # plain steps need no more blur, which would lose small things
+            blurred = gaussian_filter(planes, BLUR * side, axes=(0, 1))
+            steps = Steps.of(blurred, least, picture.inside)
         _STEPS[picture] = steps
     return _STEPS[picture]
 

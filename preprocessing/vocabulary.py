@@ -150,12 +150,8 @@ def check_lengths(centres: Mapping[str, np.ndarray], grids: Descriptors, image: 
     for name, grid in grids.items():
         found, expected = grid.shape[-1], centres[name].shape[-1]
         if found != expected and name != PALETTE:  # each of whose words is several colours
-            unit = (
-                "bands"
-                if name in ("spectrum", MEAN_SPECTRUM)
-                else f"values of {name!r} for each pixel"
-            )
-            raise ImageError(f"{image}: it has {found} {unit}, where the others have {expected}")
+            unit = "bands" if name in ("spectrum", MEAN_SPECTRUM) else f"values of {name!r}"
+            raise ImageError(f"{image}: the number of its {unit} is {found}, not {expected}")
 
 
 def _frame(feature: Feature, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

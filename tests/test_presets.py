@@ -79,13 +79,13 @@ def test_a_fit_of_bands_is_saved_whole(result, tmp_path):
 
 def test_categories_of_bands_carry_over_and_an_image_with_other_bands_is_named(tmp_path):
     images, truths = zip(*(fields(seed, kinds=3, size=64) for seed in range(5)), strict=True)
-    with pytest.warns(dpyseg.FitWarning, match="image 0: it has 6 bands, where the others have 9"):
+    with pytest.warns(dpyseg.FitWarning, match="image 0: the number of its bands is 6, not 9"):
         found = dpyseg.discover([images[4][..., :6], *images[:4]], batches=2)
     found.collection.save(tmp_path / "model.npz")
     saved = dpyseg.load(tmp_path / "model.npz")
     labels = [*(found.labels(str(n)) for n in range(1, 5)), saved.label(images[4])]
     assert normalized_mutual_info_score(np.ravel(truths), np.ravel(labels)) > 0.8
-    with pytest.raises(dpyseg.ImageError, match="it has 6 bands"):
+    with pytest.raises(dpyseg.ImageError, match="bands is 6, not 9"):
         saved.label(images[4][..., :6])
 
 
@@ -106,9 +106,19 @@ def test_settings_replace_a_presets_and_bad_ones_are_named():
     coarse = dpyseg.segment(IMAGE, working_size=48**2, detail=0.4)
     assert coarse.fit.data[0].graph.index.shape == (48, 48) and coarse.labels.shape == TRUTH.shape
     assert coarse.fit.model == PRESETS["bands"].changed(detail=0.4).model
-    for bad in ({"preset": "aerial"}, {"working_size": 3}, {"smallest": -1}):
+    for bad in ({"preset": "aerial"}, {"working_size": 512}, {"smallest": -1}):
         with pytest.raises(ValueError, match=next(iter(bad))):
             dpyseg.segment(IMAGE, **bad)
+
+
+def test_one_deep_band_is_tabled_in_its_own_units():
+    index = np.where(np.arange(48) < 24, -0.25, 0.5) * np.ones((32, 1))
+    assert sorted(dpyseg.segment(index).table()["1"]) == [-0.25, 0.5]
+
+
+def test_a_measurement_that_is_taken_for_alpha_is_pointed_out():
+    with pytest.warns(dpyseg.FitWarning, match="taken for alpha"):
+        dpyseg.segment((20 * IMAGE[:32, :32, 3:7] + 128).clip(0, 255).astype(np.uint8))
 
 
 def test_the_command_chooses_the_preset_of_each_image(tmp_path, capsys):

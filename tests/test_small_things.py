@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import skimage.data
+from scipy.ndimage import gaussian_filter
 
 import dpyseg
 from dpyseg.analysis.metrics import agreement
@@ -48,6 +49,13 @@ def test_more_fields_than_layers_stay_apart(side, preset):
     assert agreement(dpyseg.segment(image, preset=preset).labels, truth).covering > 0.95
 
 
+@pytest.mark.parametrize("preset", ["photo", "bands"])
+def test_dim_and_blurred_things_are_found_whole(preset):
+    counts = np.random.default_rng(0).poisson(100 + 80 * gaussian_filter(1.0 * (DISCS > 0), 1))
+    result = dpyseg.segment(counts[:150].astype(np.uint16), preset=preset)
+    assert 51 <= result.count <= 55 and agreement(result.labels, DISCS[:150]).covering > 0.9
+
+
 def test_each_flat_area_gets_a_superpixel_of_its_own():
     image, truth = fields(15)
     assert agreement(Watershed(50)(Picture.read(image)).index, truth).covering > 0.95
@@ -60,7 +68,7 @@ def test_a_photograph_keeps_the_networks_contours_even_under_a_mask():
     ring = np.abs(np.hypot(rows - 75, columns - 110) - 65) < 8  # what fills the rest is all steps
     for alpha in (np.ones_like(ring), ring):
         picture = Picture.read(np.dstack([photo, alpha * np.uint8(255)]))
-        assert Steps.of(picture.rgb, 1.0, picture.inside).trust == 0
+        assert Steps.plain(picture.rgb, 1.0, picture.inside).trust == 0
 
 
 def test_the_truncation_grows_unless_it_was_lowered():

@@ -109,16 +109,18 @@ class TiledSegmentation:
         A segment's `certainty` is the mean of its parts' in the tiles. Without that column, no tile
         is fitted again.
         """
-        scene = self._run.scene
-        sums = np.zeros((scene.band_count if scene.spectral else 3, int(self.labels.max()) + 1))
+        sums: dict[tuple[str, ...], np.ndarray] = {}  # by the bands' names, which colours lack
+        count = int(self.labels.max()) + 1
         with self._run.unchanged():
-            for window, pixels in scene.blocks():
+            for window, pixels in self._run.scene.blocks():
                 if pixels:
-                    values = pixels.samples if pixels.spectral else pixels.rgb
+                    values = pixels.samples if pixels.measured else pixels.rgb
                     assert values is not None
                     own = sums_by_id(self.labels[window], values)
-                    sums[:, : own.shape[1]] += own
-        table = measurements(self.labels, sums, scene.band_names if scene.spectral else ())
+                    names = pixels.band_names if pixels.measured else ()
+                    sums.setdefault(names, np.zeros((len(own), count)))[:, : own.shape[1]] += own
+        [(names, totals)] = sums.items()
+        table = measurements(self.labels, totals, names)
         if certainty:
             table["certainty"] = self._doubted().certainty[table["id"]] / table["area"]
         return table

@@ -1,6 +1,6 @@
 """Contours that need no training: steps in the values, measured against the noise around them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -14,6 +14,7 @@ EDGE = 2.5  # the contrast that noise hardly ever reaches
 PLAIN, CLEAR = 6.0, 4.0  # that of a step which nobody would doubt, and of one between flat areas
 HIGHEST = 5.0  # of the relief before it is scaled, in an image with no plainer step
 LEAST_FLAT = 4  # pixels in a flat area
+BLUR = 1.2  # in pixels, which takes out about as much noise as halving the resolution does
 #: Of the edges that are plain, at no trust and at full trust. A usual photograph has 0.2.
 TRUSTED_SHARES = 0.78, 0.9
 
@@ -26,6 +27,8 @@ class Steps:
     slopes: np.ndarray  #: (h, w) lengths of the gradient, over all planes
     noise: np.ndarray  #: (h, w) about the slope that noise and texture have here
     inside: np.ndarray | bool  #: (h, w): False where a mask hides the image
+    #: From 0 to 1: how far the image is made of flat areas and plain steps between them.
+    trust: float = 0.0
 
     @classmethod
     def of(cls, planes: np.ndarray, least_noise: float, inside: np.ndarray | None = None) -> Self:
@@ -38,13 +41,28 @@ class Steps:
         noise = ndimage.uniform_filter(np.where(known, ground, usual), 7) + (usual + least_noise)
         return cls(planes, slopes, stretch(noise, slopes.shape), shown)
 
+    @classmethod
+    def plain(
+        cls, planes: np.ndarray, least_noise: float, inside: np.ndarray | None = None
+    ) -> Self:
+        """As `of`, with their `trust`. Steps that are noisy or blurred may be plain at half size."""
+        steps = cls.of(planes, least_noise, inside)
+        if (trust := steps._plainness()) < 1 and min(planes.shape[:2]) > 1:
+            rows, columns = (side // 2 * 2 for side in planes.shape[:2])
+            pairs = planes[:rows:2].astype(np.float32) + planes[1:rows:2]
+            halved = (pairs[:, :columns:2] + pairs[:, 1:columns:2]) / 4
+            within = None if inside is None else inside[:rows:2, :columns:2]
+            if (coarse := cls.of(halved, least_noise, within)._plainness()) > 2 * trust:
+                blurred = ndimage.gaussian_filter(planes.astype(np.float32), BLUR, axes=(0, 1))
+                steps, trust = cls.of(blurred, least_noise / 2, inside), coarse
+        return replace(steps, trust=trust)
+
     @lazy_property
     def contrasts(self) -> np.ndarray:
         return self.slopes / self.noise
 
-    @property
-    def trust(self) -> float:
-        """From 0 to 1: how far the image is made of flat areas and plain steps between them."""
+    def _plainness(self) -> float:
+        """As `trust`, at this scale."""
         crests = (self.slopes > 0.8 * ndimage.maximum_filter(self.slopes, 5)) & self.inside
         edges = crests & (self.contrasts > EDGE)
         plain = edges & (self.contrasts > PLAIN)
@@ -63,6 +81,18 @@ class Steps:
         """(h, w): the areas that edges enclose, numbered from 1, and 0 on those edges."""
         flats = ndimage.label((self.contrasts < EDGE) & self.inside)[0]
         return flats * (np.bincount(flats.ravel()) >= LEAST_FLAT)[flats]
+
+    @property
+    def flanks(self) -> np.ndarray:
+        """(h, w): whether a pixel lies on the side of an edge, however gently that slopes there."""
+        peaks = ndimage.maximum_filter(self.slopes, 7)
+        return (peaks > EDGE * self.noise) & (3 * self.slopes > peaks)
+
+    def summits(self, flats: np.ndarray) -> np.ndarray:
+        """(M, 2): the level tops of blurred things, which are too round to hold one of `flats`."""
+        level = self.slopes == ndimage.minimum_filter(self.slopes, 5)
+        level &= self.slopes < ndimage.maximum_filter(self.slopes, 9) / 2
+        return np.argwhere(level & (ndimage.maximum_filter(flats, 5) == 0) & self.inside)
 
     def _between_flats(self) -> np.ndarray:
         """(h, w): whether two flat areas lie within four pixels."""

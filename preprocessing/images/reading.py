@@ -32,6 +32,12 @@ class Pixels:
     samples: np.ndarray | None = None
     spectral: bool = False  #: it is neither grey nor colour, so `rgb` only shows it
     band_names: tuple[str, ...] = ()  #: from the file, or else their numbers in it
+    odd_alpha: bool = False  #: its alpha varies from pixel to pixel as a measurement would
+
+    @property
+    def measured(self) -> bool:
+        """Whether its bands say more than colours can: it is spectral, or one deep band."""
+        return self.spectral or (self.samples is not None and self.samples.shape[2] == 1)
 
 
 ImageSource = str | os.PathLike | np.ndarray | Image.Image | Tensor | Bands | Pixels
@@ -140,7 +146,13 @@ def read_part(
     samples = None
     if assembly.spectral or assembly.shown or bands.dtype != np.uint8:
         samples = _as_stored(bands[..., : len(assembly.names)], assembly.gains)
-    return Pixels(rgb, mask, name, samples, assembly.spectral, assembly.names), calibration
+    odd = alpha is not None and _is_graded(alpha[::3, ::3])
+    return Pixels(rgb, mask, name, samples, assembly.spectral, assembly.names, odd), calibration
+
+
+def _is_graded(alpha: np.ndarray) -> bool:
+    """Real alpha is mostly clear or opaque."""
+    return bool(((alpha > 0) & (alpha < alpha.max())).mean() > 0.4)
 
 
 def over_white(

@@ -38,7 +38,7 @@ class Watershed(Superpixels):
 
     def __call__(self, picture: Picture) -> Graph:
         contours = picture.maps(self.pretrained, self.patches).contours
-        steps = Steps.of(picture.rgb, 1.0, picture.inside) if self.steps else None
+        steps = Steps.plain(picture.rgb, 1.0, picture.inside) if self.steps else None
         if not (steps and (trust := steps.trust)):
             return Graph.from_superpixels(flood(contours, self.count), contours)
         # The network's ridges are broad, and round off the corners that the steps have exactly.
@@ -50,28 +50,38 @@ class Watershed(Superpixels):
 
 def basins_of(steps: Steps, relief: np.ndarray, count: int) -> np.ndarray:
     """As `flood`, with a basin in each flat area, and borders that lie exactly on the steps."""
-    basins = flood(relief, count, steps.flats())
+    flats, seeds = steps.flats(), _grid_seeds(relief, count)
+    spacing, extra = (relief.size / len(seeds)) ** 0.5, []
+    # A seed on a blurred edge would make a ring of it.
+    if steps.trust and (level := flats * ~steps.flanks).any():
+        flats, seeds, extra = level, seeds[level[tuple(seeds.T)] > 0], [steps.summits(level)]
+    extra.append(_missing_seeds(flats, seeds))
+    basins = _flooded(relief, np.vstack([seeds, *extra])[:MAX_SUPERPIXELS], spacing)
     planes = np.ascontiguousarray(steps.planes, np.float32)
-    _snap(basins, planes, steps.levels(Graph.from_superpixels(basins)), steps.contrasts > EDGE)
+    levels = steps.levels(Graph.from_superpixels(basins))
+    _snap(basins, planes, levels, steps.slopes * (steps.contrasts > EDGE))
     return basins
 
 
-def flood(contours: np.ndarray, count: int, flats: np.ndarray | None = None) -> np.ndarray:
-    """(h, w): about `count` compact basins, numbered from 0, whose borders follow the contours.
+def flood(contours: np.ndarray, count: int) -> np.ndarray:
+    """(h, w): about `count` compact basins, numbered from 0, whose borders follow the contours."""
+    seeds = _grid_seeds(contours, count)
+    return _flooded(contours, seeds, (contours.size / len(seeds)) ** 0.5)
 
-    Each of the (h, w) `flats`, which are numbered from 1, gets one even if that takes more.
-    """
+
+def _grid_seeds(contours: np.ndarray, count: int) -> np.ndarray:
     height, width = contours.shape
     spacing = max((height * width / count) ** 0.5, SMALLEST_SPACING)
     rows = min(max(1, round(height / spacing)), count)
     columns = min(max(1, round(width / spacing)), max(1, round(count / rows)))
-    relief = np.array(contours, np.float32, order="C")
-    slope = COMPACTNESS / (relief.size / (rows * columns)) ** 0.5
-    levels = int(LEVELS * (relief.max() + slope * (height + width))) + 2
-    seeds = _seeds(relief, rows, columns)
-    if flats is not None:
-        seeds = np.vstack([seeds, _missing_seeds(flats, seeds)])[:MAX_SUPERPIXELS]
-    return _flood(relief, seeds, slope, levels)
+    return _seeds(np.array(contours, np.float32, order="C"), rows, columns)
+
+
+def _flooded(contours: np.ndarray, seeds: np.ndarray, spacing: float) -> np.ndarray:
+    relief, slope = np.array(contours, np.float32, order="C"), COMPACTNESS / spacing
+    return _flood(
+        relief, seeds, slope, int(LEVELS * (relief.max() + slope * sum(relief.shape))) + 2
+    )
 
 
 def _missing_seeds(flats: np.ndarray, seeds: np.ndarray) -> np.ndarray:
@@ -86,18 +96,23 @@ def _missing_seeds(flats: np.ndarray, seeds: np.ndarray) -> np.ndarray:
 
 
 @compiled()
-def _snap(basins: np.ndarray, planes: np.ndarray, levels: np.ndarray, steep: np.ndarray) -> None:
-    """A step is as steep on both its sides. So each pixel there joins the basin most like it."""
+def _snap(basins: np.ndarray, planes: np.ndarray, levels: np.ndarray, slopes: np.ndarray) -> None:
+    """A step is as steep on both its sides. So a pixel on it joins the basin most like it.
+
+    It crosses only that step, or a basin would creep along the step's side.
+    """
     height, width = basins.shape
-    for row, column in np.argwhere(steep):
-        best, least = basins[row, column], np.inf
+    before = basins.copy()
+    for row, column in np.argwhere(slopes):
+        best, least = before[row, column], np.inf
         for down, right in ((0, 0), (-1, 0), (0, -1), (0, 1), (1, 0)):
-            if 0 <= row + down < height and 0 <= column + right < width:
-                basin, distance = basins[row + down, column + right], 0.0
+            r, c = row + down, column + right
+            if 0 <= r < height and 0 <= c < width and basins[r, c] == before[r, c]:
+                distance = slopes[row, column] ** 2 / 2 if down or right else 0.0
                 for plane in range(planes.shape[2]):
-                    distance += (planes[row, column, plane] - levels[basin, plane]) ** 2
+                    distance += (planes[row, column, plane] - levels[basins[r, c], plane]) ** 2
                 if distance < least:
-                    best, least = basin, distance
+                    best, least = basins[r, c], distance
         if best != basins[row, column] and can_leave(basins, row, column):
             basins[row, column] = best
 
