@@ -130,8 +130,8 @@ def chosen_preset(preset: Preset | str | None, spectral: bool, **settings: Any) 
         if not (isinstance(preset, str) and preset in PRESETS):
             raise ValueError(f"preset must be one of {list(PRESETS)} or a Preset, not {preset!r}")
         preset = PRESETS[preset]
-    if isinstance(size := settings.get("working_size"), Sequence | int) and size != "full":
-        if not isinstance(size, int) or size <= LONGEST_SIDE:
-            raise ValueError(f'working_size is an area, such as 800 * 600, or "full", not {size!r}')
+    size = settings.get("working_size")
+    if isinstance(size, tuple | list) or (isinstance(size, int) and size <= LONGEST_SIDE):
+        raise ValueError(f'working_size is an area, such as 800 * 600, or "full", not {size!r}')
     given = {name: value for name, value in settings.items() if value is not None}
     return preset.changed(**given) if given else preset

@@ -33,13 +33,26 @@ from dpyseg.api.tiling.run import Resources, TileRun
 from dpyseg.inference.nested_levels import checked_details
 from dpyseg.inference.record import FitWarning
 from dpyseg.models import DPY, Model
-from dpyseg.preprocessing import ImageError, NormalizedCuts, Watershed, preprocess
+from dpyseg.preprocessing import (
+    ImageError,
+    NormalizedCuts,
+    StepWatershed,
+    TextureWatershed,
+    Watershed,
+    preprocess,
+)
 from dpyseg.preprocessing.checks import check_device, check_seed
 from dpyseg.preprocessing.images.reading import Pixels
 from dpyseg.preprocessing.images.windows import Windows
 from dpyseg.preprocessing.pretrained import pretrained_features
 
-SUPERPIXELS = {"watershed": Watershed, "ncut": NormalizedCuts}
+SUPERPIXELS = {
+    "watershed": Watershed,
+    "ncut": NormalizedCuts,
+    "steps": StepWatershed,
+    "texture": TextureWatershed,
+}
+_METHOD_NAMES: dict[type, str] = {method: name for name, method in SUPERPIXELS.items()}
 
 
 def segment_files(
@@ -155,7 +168,7 @@ class _Segmenter:
         settings = {name: value for name, value in self.settings.items() if value is not None} | {
             "preset": self.settings["preset"] or default_preset(spectral),
             "detail": self._preset(spectral).model.detail,
-            "superpixels": self.settings["superpixels"] or "watershed",
+            "superpixels": _METHOD_NAMES[type(self._preset(spectral).superpixels)],
         }
         found = {"segments": count, "elbo": round(fit.elbo, 1), "converged": fit.converged}
         return found | self.source | settings | {"notes": fit.notes}

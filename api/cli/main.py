@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_images(segment, out="labels/, overlays/ and summary.json")
     _add_preprocessing(segment, presets=True)
     _add_detail(segment, None)
-    _add_model(segment, "the model to fit")
+    _add_model(segment, "the model to fit", "the preset's")
     _add_jobs(segment)
     _add_scheduler(segment)
     _add_device(segment)
@@ -268,9 +268,12 @@ def _add_preprocessing(parser: argparse.ArgumentParser, presets: bool = False) -
         add("--preset", choices=("photo", "bands", "texture"), help=kinds)
         size = "shrink images to so many pixels, as in 800x600, or full; default the preset's"
         add("--working-size", type=_working_size, metavar="PIXELS", help=size)
-    methods = "ncut is the thesis's method, with no trained weights; default watershed"
-    usual = None if presets else "watershed"
-    add("--superpixels", choices=("watershed", "ncut"), default=usual, help=methods)
+    usual, names = None if presets else "watershed", ("watershed", "ncut", "steps", "texture")
+    methods = (
+        "watershed follows the network, ncut is the thesis's method, and steps and texture are "
+        f"those of the presets bands and texture; default {usual or "the preset's"}"
+    )
+    add("--superpixels", choices=names, default=usual, help=methods)
     add("--pretrained", action="store_true", help="use facebook/dinov2-small: slower, and better")
     other = "add the visual words of another vision transformer"
     add("--pretrained-model", metavar="NAME_OR_FOLDER", dest="pretrained", help=other)
@@ -283,8 +286,8 @@ def _add_detail(parser: argparse.ArgumentParser, default: float | None) -> None:
     parser.add_argument("--detail", type=float, default=default, help=scale)
 
 
-def _add_model(parser: argparse.ArgumentParser, role: str) -> None:
-    origin = f"{role}, from dpyseg learn or dpyseg.save_model; default DPY()"
+def _add_model(parser: argparse.ArgumentParser, role: str, usual: str = "DPY()") -> None:
+    origin = f"{role}, from dpyseg learn or dpyseg.save_model; default {usual}"
     parser.add_argument("--model", type=Path, metavar="FILE", help=origin)
 
 

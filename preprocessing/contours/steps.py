@@ -45,7 +45,7 @@ class Steps:
     def plain(
         cls, planes: np.ndarray, least_noise: float, inside: np.ndarray | None = None
     ) -> Self:
-        """As `of`, with their `trust`. Steps that are noisy or blurred may be plain at half size."""
+        """As `of`, with their `trust`. Noisy or blurred steps may be plain at half size."""
         steps = cls.of(planes, least_noise, inside)
         if (trust := steps._plainness()) < 1 and min(planes.shape[:2]) > 1:
             rows, columns = (side // 2 * 2 for side in planes.shape[:2])
