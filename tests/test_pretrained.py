@@ -181,7 +181,9 @@ def test_new_weights_in_a_folder_are_noticed(tick, tmp_path, monkeypatch):
     for seed in (0, 1, 0):
         torch.manual_seed(seed)
         saved_model(tmp_path)
-        seen.append((weights_digest(str(tmp_path)), image.patch_features(str(tmp_path), 15).sum()))
+        seen.append(
+            (weights_digest(str(tmp_path)), image.patch_features(str(tmp_path), 15)[0, 0, 0])
+        )
     assert seen[0] == seen[2] and all(a != b for a, b in zip(seen[0], seen[1], strict=True))
     if not tick:
         monkeypatch.delattr(model_files.hashlib, "file_digest")  # nothing is read again
