@@ -1,5 +1,7 @@
 """The segments of a scene that was fitted in tiles."""
 
+from __future__ import annotations  # Sphinx would evaluate `pd`, which only type checkers import
+
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
