@@ -112,7 +112,8 @@ def test_discover_finds_planted_categories_and_saves_them(family, features, sett
 @pytest.mark.parametrize("family", [HPY, MultiImageDPY])
 def test_a_potts_term_smooths_an_image_of_a_collection(family):
     model = family(**SMALL, borders=None)  # observed borders would smooth it too
-    result = dpyseg.discover(PIXELS[:2], model=model, features=VALUES, **SETTINGS)
+    faint = {"superpixels": replace(SETTINGS["superpixels"], steps=False)}  # and so would steps
+    result = dpyseg.discover(PIXELS[:2], model=model, features=VALUES, **SETTINGS | faint)
     clean = result.scenes(result.items[0])
     values, ends = clean[0].values["mean_colour"].numpy(), clean[0].graph.edges.T
     noise = np.random.default_rng(0).normal(0, 0.7, values.shape) * values.std(0)
