@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.components import steps_of
-from dpyseg.preprocessing.contours.network import GUIDE_PATCHES, Maps, predict
+from dpyseg.preprocessing.contours.maps import GUIDE_PATCHES, Maps, predict
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL
 from dpyseg.preprocessing.data import Scene
 from dpyseg.preprocessing.graph import Graph
@@ -44,7 +44,7 @@ class Canvas:
     def of(cls, picture: Picture, guided: bool = False) -> Canvas:
         """`guided` says whether DINOv2-small has seen the picture."""
         tokens = picture.patch_features(DEFAULT_MODEL, GUIDE_PATCHES) if guided else None
-        contours, embedding = _maps(picture, tokens)
+        contours, embedding, _ = _maps(picture, tokens)
         if picture.spectral:  # the network sees only three mixtures of the bands
             steps = steps_of(picture)
             graph = Graph.from_superpixels(basins_of(steps, steps.relief, SUPERPIXELS), contours)
@@ -80,7 +80,8 @@ def _maps(picture: Picture, tokens: Tensor | None) -> Maps:
     if zoom < ZOOMS[0]:
         return picture.maps(tokens is not None)
     size = round(zoom * image.width), round(zoom * image.height)
-    contours, embedding = predict(np.asarray(image.resize(size, Image.Resampling.BICUBIC)), tokens)
+    enlarged = np.asarray(image.resize(size, Image.Resampling.BICUBIC))
+    contours, embedding, _ = predict(enlarged, picture.network, tokens)
     shrunk = Image.fromarray(contours).resize(image.size, Image.Resampling.BILINEAR)
     return Maps(np.asarray(shrunk).clip(0, 1), embedding)
 

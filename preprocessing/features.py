@@ -5,15 +5,20 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
+import torch
 from scipy.ndimage import gaussian_filter
 from skimage.color import rgb2hsv, rgb2lab
+from torch import Tensor
+from torch.nn import functional as F
 
 from dpyseg.preprocessing.checks import check_count, make_plain
 from dpyseg.preprocessing.components import steps_of
+from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.filters import ORIENTED, brightness, filter_responses
 from dpyseg.preprocessing.images.picture import Picture
 
 MAX_WORDS = 4096
+KINDS = (8, 12, 16, 24, 32, 48)  # the words of features that say what things are
 MEAN_SPECTRUM = "mean_spectrum"  # the name of `Mean(Spectrum())`, whose columns are the bands
 
 
@@ -103,6 +108,23 @@ class Embedding(Feature):
 
     def describe(self, picture: Picture) -> np.ndarray:
         return picture.maps(self.pretrained).embedding
+
+
+@dataclass(frozen=True)
+class Content(Feature):
+    """What the contour network takes things for, in imitation of DINOv2, with no download."""
+
+    words: int | tuple[int, ...] = KINDS
+
+    @exclusive()
+    def describe(self, picture: Picture) -> np.ndarray:
+        return directions(torch.from_numpy(picture.maps().content).permute(2, 0, 1))
+
+
+def directions(patches: Tensor) -> np.ndarray:
+    """(2 rows, 2 columns, D) of unit length, from the (D, rows, columns) features of patches."""
+    grid = F.interpolate(patches[None], scale_factor=2, mode="bilinear")
+    return F.normalize(grid[0].permute(1, 2, 0), dim=-1).numpy()
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch.nn import functional as F
 
 from dpyseg.preprocessing.checks import check_count, plain
+from dpyseg.preprocessing.contours.maps import GUIDE_PATCHES
 from dpyseg.preprocessing.contours.model_files import model_name
-from dpyseg.preprocessing.contours.network import GUIDE_PATCHES
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL
 from dpyseg.preprocessing.exclusion import exclusive
-from dpyseg.preprocessing.features import Embedding, Feature, Mean
+from dpyseg.preprocessing.features import KINDS, Embedding, Feature, Mean, directions
 from dpyseg.preprocessing.images.picture import Picture
 from dpyseg.preprocessing.superpixels.base import Superpixels
 from dpyseg.preprocessing.superpixels.watershed import Watershed
@@ -22,7 +21,7 @@ from dpyseg.preprocessing.superpixels.watershed import Watershed
 class Pretrained(Feature):
     """The patch features of a transformer, named as on Hugging Face or by its folder."""
 
-    words: int | tuple[int, ...] = (8, 12, 16, 24, 32, 48)
+    words: int | tuple[int, ...] = KINDS
     model: str = DEFAULT_MODEL
     patches: int = 324  #: about this many cover an image
 
@@ -33,9 +32,7 @@ class Pretrained(Feature):
 
     @exclusive()
     def describe(self, picture: Picture) -> np.ndarray:
-        tokens = picture.patch_features(self.model, self.patches)
-        grid = F.interpolate(tokens[None], scale_factor=2, mode="bilinear")
-        return F.normalize(grid[0].permute(1, 2, 0), dim=-1).numpy()
+        return directions(picture.patch_features(self.model, self.patches))
 
 
 def pretrained_features(choice: bool | str) -> tuple[Pretrained, ...]:

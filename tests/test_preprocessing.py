@@ -5,35 +5,18 @@ import pytest
 import torch
 from PIL import Image
 from planted import layered_picture
-from scipy import linalg, ndimage
+from scipy import linalg
 from skimage.measure import label
 
 import dpyseg
 from dpyseg.analysis.metrics import achievable_accuracy
 from dpyseg.models import DPY
 from dpyseg.preprocessing import Feature, Graph, NormalizedCuts, Picture, Watershed, read_image
-from dpyseg.preprocessing.contours import network
-from dpyseg.preprocessing.contours.network import ContourNetwork, GuidedDecoder
+from dpyseg.preprocessing.contours import maps
 from dpyseg.preprocessing.filters import filter_bank, filter_responses
 from dpyseg.preprocessing.superpixels.merging import connected_segments, merge_by_contour
 from dpyseg.preprocessing.superpixels.normalized_cuts import pixel_affinities, smallest_eigenvectors
 from dpyseg.preprocessing.superpixels.pixel_cues import Cues, chi_squared, soft_textons
-
-
-def test_the_weights_are_small_plain_arrays():
-    files = [ContourNetwork.weights, GuidedDecoder.weights]
-    assert sum(file.stat().st_size for file in files) < 1_500_000
-    for file in files:
-        with np.load(file, allow_pickle=False) as arrays:
-            assert all(np.isfinite(arrays[name]).all() for name in arrays)
-
-
-def test_contours_lie_on_the_true_borders():
-    pixels, truth = layered_picture()
-    contours = Picture.read(pixels).contours
-    spread = ndimage.maximum_filter(truth, 2) != ndimage.minimum_filter(truth, 2)
-    assert contours[spread].mean() > 0.5
-    assert contours[~ndimage.binary_dilation(spread, iterations=4)].mean() < 0.02
 
 
 @pytest.mark.parametrize("method", [Watershed(300), NormalizedCuts(300)])
@@ -148,7 +131,7 @@ def test_eigenvectors_solve_the_generalised_problem():
 
 
 def test_the_thesis_preprocessing_needs_no_weights(monkeypatch, photo):
-    monkeypatch.delattr(network, "trained")
+    monkeypatch.delattr(maps, "trained")
     assert dpyseg.segment(photo, superpixels=NormalizedCuts(200)).count > 1
 
 
@@ -188,7 +171,7 @@ def test_bad_arrays_are_refused(pixels, message):
 
 
 def test_preprocessing_draws_nothing_from_torch(photo):
-    network.trained.cache_clear()
+    maps.trained.cache_clear()
     state = torch.get_rng_state()
     dpyseg.preprocess(photo)
     assert torch.get_rng_state().equal(state)

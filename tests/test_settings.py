@@ -28,7 +28,7 @@ from dpyseg.preprocessing import (
     Texture,
     Watershed,
 )
-from dpyseg.preprocessing.contours import network
+from dpyseg.preprocessing.contours import maps
 
 pytestmark = pytest.mark.filterwarnings("ignore::dpyseg.FitWarning", "ignore::FutureWarning")
 IMAGE = landscape(1)[0]
@@ -206,7 +206,7 @@ def test_torchs_settings_change_nothing_and_are_kept(ambient, alone, tmp_path):
         made = torch.ones(1, 1) @ torch.ones(1, 1)
         return made.dtype, made.device, made.is_inference(), torch.is_grad_enabled()
 
-    network.trained.cache_clear()
+    maps.trained.cache_clear()
     with ambient():
         before = settings()
         np.testing.assert_equal([use(as_python, tmp_path) for use in USES], alone)
@@ -215,7 +215,7 @@ def test_torchs_settings_change_nothing_and_are_kept(ambient, alone, tmp_path):
 
 def test_threads_get_what_they_would_alone_and_leave_nothing(alone, tmp_path):
     pyro.param("mine", torch.tensor(3.0))
-    network.trained.cache_clear()
+    maps.trained.cache_clear()
     seed, interval = torch.get_rng_state(), sys.getswitchinterval()
     sys.setswitchinterval(1e-4)
     try:

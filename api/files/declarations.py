@@ -20,6 +20,7 @@ from dpyseg.api.files.damage import (
 from dpyseg.preprocessing import (
     HSV,
     Colour,
+    Content,
     Embedding,
     Feature,
     Mean,
@@ -31,6 +32,8 @@ from dpyseg.preprocessing import (
     Vocabulary,
 )
 from dpyseg.preprocessing.checks import check_count
+from dpyseg.preprocessing.contours.context import CONTENT_SIZE
+from dpyseg.preprocessing.contours.maps import NETWORKS
 from dpyseg.preprocessing.contours.network import EMBEDDING_SIZE
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS
 from dpyseg.preprocessing.palette import SHADES
@@ -59,7 +62,7 @@ _HYPERPRIORS = {
     "Weibull": ("scale", "concentration"),
 }
 _DESCRIPTOR_LENGTHS = {Colour: 3, HSV: 3, Texture: 26, Pattern: 14, Embedding: EMBEDDING_SIZE}
-_DESCRIPTOR_LENGTHS |= {Patches: SIDE**2, Palette: 3 * SHADES}
+_DESCRIPTOR_LENGTHS |= {Patches: SIDE**2, Palette: 3 * SHADES, Content: CONTENT_SIZE}
 
 
 class _UserDefined(Exception):
@@ -113,9 +116,8 @@ def given_or_saved(argument: str, given: Any, saved: Any) -> Any:
 def vocabulary_parts(vocabulary: Vocabulary) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its entries in a header, and its arrays."""
     header = {name: to_json(getattr(vocabulary, name)) for name in ("superpixels", "features")}
-    return header | {"working_size": vocabulary.working_size}, nested(
-        "vocabulary", vocabulary.centres
-    )
+    header |= {"working_size": vocabulary.working_size, "network": vocabulary.network}
+    return header, nested("vocabulary", vocabulary.centres)
 
 
 def vocabulary_from(
@@ -133,7 +135,9 @@ def vocabulary_from(
     check_methods(method, features)
     centres = {f.name: take(stored, f.name, FLOATS, [None, _length_of(f)]) for f in features}
     check_count("working_size", size := header.get("working_size", WORKING_PIXELS), MOST_WORKING)
-    return Vocabulary(method, features, centres, size)
+    if type(network := header["network"]) is not int or network not in NETWORKS:
+        raise FormatError(f"its words need contour network {network!r}, which this dpyseg lacks")
+    return Vocabulary(method, features, centres, size, network)
 
 
 def _length_of(feature: Feature) -> int | None:

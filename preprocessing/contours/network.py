@@ -1,39 +1,41 @@
 """The small U-Net that finds contours. ``training/train_contours.py`` makes its weights."""
 
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from scipy.special import expit
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-from dpyseg.preprocessing.exclusion import exclusive
 
 WIDTHS = (16, 32, 56, 80, 96)  # channels at strides 2, 4, 8, 16 and 32
 EMBEDDING_STRIDE = 4
 EMBEDDING_SIZE = 12
 TOKEN_STRIDE = 8
 TOKEN_SIZE = 384
-GUIDE_PATCHES = 782  # about this many of DINOv2's cover an image
+
+
+class Convolution(nn.Conv2d):
+    """Rounds alike on any number of threads, since a fit can magnify a contour's last digit.
+
+    Torch would leave oneDNN for a routine that does not, on small inputs and on one thread.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training or not (input.is_cpu and torch.backends.mkldnn.is_available()):
+            return super().forward(input)
+        layout: Any = self.padding, self.stride, self.dilation, self.groups
+        return torch.mkldnn_convolution(input, self.weight, self.bias, *layout)
+
+
+def pointwise(inputs: int, outputs: int) -> Convolution:
+    return Convolution(inputs, outputs, 1)
 
 
 def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     # A 4x4 kernel keeps a strided output centred on its inputs, as upsampling assumes.
-    convolution = nn.Conv2d(inputs, outputs, 2 + stride, stride, padding=1, bias=False)
+    convolution = Convolution(inputs, outputs, 2 + stride, stride, padding=1, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
-def _pointwise(inputs: int, outputs: int) -> nn.Conv2d:
-    """A 1 x 1 convolution that rounds alike on any number of threads.
-
-    On one thread torch would use another routine, unless there is a dilation, which has no other
-    effect here. A fit can magnify the last digit of the contours into another border.
-    """
-    return nn.Conv2d(inputs, outputs, 1, dilation=2)
 
 
 class Decoder(nn.Module):
@@ -44,10 +46,10 @@ class Decoder(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.narrow = nn.ModuleList(_pointwise(coarse, fine) for fine, coarse in pairwise(WIDTHS))
+        self.narrow = nn.ModuleList(pointwise(coarse, fine) for fine, coarse in pairwise(WIDTHS))
         self.merge = nn.ModuleList(_unit(width, width) for width in WIDTHS[:-1])
-        self.contour = nn.Sequential(_pointwise(WIDTHS[0], 4), nn.PixelShuffle(2))
-        self.embedding = _pointwise(WIDTHS[1], EMBEDDING_SIZE)
+        self.contour = nn.Sequential(pointwise(WIDTHS[0], 4), nn.PixelShuffle(2))
+        self.embedding = pointwise(WIDTHS[1], EMBEDDING_SIZE)
 
     def decode(self, levels: list[Tensor]) -> tuple[Tensor, Tensor]:
         levels = list(levels)
@@ -71,11 +73,11 @@ class ContourNetwork(Decoder):
         )
         self.refine = nn.ModuleList(_unit(width, width) for width in WIDTHS)
 
-    def encode(self, images: Tensor) -> list[Tensor]:
-        """The features of (B, 3, H, W) RGB in [0, 1], with H and W multiples of 32."""
+    def encode(self, images: Tensor, depth: int = len(WIDTHS)) -> list[Tensor]:
+        """The first levels of (B, 3, H, W) RGB in [0, 1], with H and W multiples of 2 ** depth."""
         features = (images - 0.45) * 4
         levels = []
-        for enter, refine in zip(self.enter, self.refine, strict=True):
+        for enter, refine in list(zip(self.enter, self.refine, strict=True))[:depth]:
             features = enter(features)
             features = features + refine(features)
             levels.append(features)
@@ -90,14 +92,14 @@ class GuidedDecoder(Decoder):
 
     weights = Path(__file__).with_name("guided_weights.npz")
 
-    def __init__(self) -> None:
+    def __init__(self, token_size: int = TOKEN_SIZE) -> None:
         super().__init__()
-        self.project = nn.Sequential(nn.Dropout2d(0.15), nn.Conv2d(TOKEN_SIZE, 60, 1))
+        self.project = nn.Sequential(nn.Dropout2d(0.15), pointwise(token_size, 60))
         self.read = _unit(64, WIDTHS[2])
-        self.hints = nn.ModuleList(nn.Conv2d(WIDTHS[2], width, 1) for width in WIDTHS[1:4])
+        self.hints = nn.ModuleList(pointwise(WIDTHS[2], width) for width in WIDTHS[1:4])
 
     def forward(self, levels: list[Tensor], tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Decode the encoder's levels, given (B, 384, H/8, W/8) patch features."""
+        """Decode the encoder's levels, given (B, D, H/8, W/8) patch features."""
         tokens = F.normalize(tokens, dim=1)
         # How fast the features change means the same for any object, seen in training or not.
         likeness = []
@@ -105,60 +107,11 @@ class GuidedDecoder(Decoder):
             padded = F.pad(tokens, (r, r, r, r), "replicate")
             likeness.append((padded[..., 2 * r :, r:-r] * padded[..., : -2 * r, r:-r]).sum(1))
             likeness.append((padded[..., r:-r, 2 * r :] * padded[..., r:-r, : -2 * r]).sum(1))
-        content, change = self.project(tokens * TOKEN_SIZE**0.5), 1 - torch.stack(likeness, 1)
+        content = self.project(tokens * tokens.shape[1] ** 0.5)
+        change = 1 - torch.stack(likeness, 1)
         read = self.read(torch.cat([content, 8 * change], 1))
         levels = list(levels)
         for level, hint in enumerate(self.hints, 1):
             size = levels[level].shape[2:]
             levels[level] = levels[level] + F.interpolate(hint(read), size, mode="bilinear")
         return self.decode(levels)
-
-
-def save_weights(network: nn.Module, path: Path) -> None:
-    """Write plain arrays, with the convolution kernels in half precision."""
-    state = network.state_dict().items()
-    arrays = {name: (value.half() if value.ndim == 4 else value).numpy() for name, value in state}
-    np.savez_compressed(path, **arrays)
-
-
-@cache
-@exclusive()
-def trained(kind: type[ContourNetwork | GuidedDecoder]) -> Any:
-    """A network with its shipped weights, ready for inference."""
-    with torch.random.fork_rng(devices=[]):  # initialising the layers draws random numbers
-        network = kind()
-    with np.load(kind.weights, allow_pickle=False) as arrays:
-        network.load_state_dict({name: torch.from_numpy(arrays[name]) for name in arrays})
-    return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
-
-
-class Maps(NamedTuple):
-    #: (h, w): the predicted share of people who would draw a boundary at each pixel.
-    contours: np.ndarray
-    #: (h/4, w/4, 12): vectors that lie close together within a segment.
-    embedding: np.ndarray
-
-
-@exclusive()
-@torch.no_grad()
-def predict(rgb: np.ndarray, tokens: Tensor | None = None) -> Maps:
-    """The maps of (h, w, 3) uint8 pixels, guided by any (384, rows, columns) patch features."""
-    height, width = rgb.shape[:2]
-    padded = np.pad(rgb, ((0, -height % 32), (0, -width % 32), (0, 0)), "reflect")
-    network = trained(ContourNetwork)
-    levels = network.encode(torch.from_numpy(padded)[None].permute(0, 3, 1, 2).float() / 255)
-    if tokens is None:
-        logits, embedding = network.decode(levels)
-    else:  # the patches span the image without its padding
-        down, across = (
-            torch.arange(TOKEN_STRIDE / 2, wide, TOKEN_STRIDE, dtype=torch.float32) * 2 / own - 1
-            for wide, own in zip(padded.shape, (height, width), strict=False)
-        )
-        grid = torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)
-        tokens = F.grid_sample(tokens[None], grid[None], "bilinear", "reflection", False)
-        logits, embedding = trained(GuidedDecoder)(levels, tokens)
-    rows, columns = -(-height // EMBEDDING_STRIDE), -(-width // EMBEDDING_STRIDE)
-    return Maps(
-        expit(logits[0, :height, :width].numpy()),  # torch's rounding depends on the threads
-        embedding[0, :, :rows, :columns].permute(1, 2, 0).numpy(),
-    )

@@ -6,7 +6,7 @@ import numpy as np
 
 from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.compiling import compiled
-from dpyseg.preprocessing.contours.network import GUIDE_PATCHES
+from dpyseg.preprocessing.contours.maps import GUIDE_PATCHES
 from dpyseg.preprocessing.contours.steps import EDGE, Steps
 from dpyseg.preprocessing.graph import MAX_SUPERPIXELS, Graph
 from dpyseg.preprocessing.images.enlarging import can_leave
