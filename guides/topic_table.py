@@ -5,7 +5,8 @@ phi_0[z_0, x_0, w], which is a chain, and is the same for all tokens with one (x
 expected count is a product of a message from above and one from below, each a matrix product.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -26,6 +27,11 @@ def _exp_digamma(x: Tensor) -> Tensor:
     return (x + 0.5 + (24 * x + 16.3).reciprocal_()) * x.clamp(min=0.05).reciprocal_().neg_().exp_()
 
 
+def _ratios(documents: Tensor, predicted: Tensor) -> Tensor:
+    """The counts over their prediction, which is overwritten."""
+    return torch.div(documents.reshape_as(predicted), predicted.add_(TINY), out=predicted)
+
+
 class TopicTable:
     """Layers of topics, from the bottom up, that are held fixed. Documents are (B, S) counts."""
 
@@ -42,7 +48,8 @@ class TopicTable:
         counts = guess = (documents / (words.sum(0) + TINY)) @ words.T
         for _ in range(iterations):
             weights = _exp_digamma(guess + alpha)
-            previous, counts = counts, weights * (self._ratios(documents, weights) @ words.T)
+            ratios = _ratios(documents, weights @ words)
+            previous, counts = counts, (ratios @ words.T).mul_(weights)
             guess = ((counts + 1e-6) / (previous + 1e-6)).clamp_(max=8).mul_(counts)
             guess *= totals / (guess.sum(1, keepdim=True) + TINY)
         return counts
@@ -53,26 +60,22 @@ class TopicTable:
 
     def activations(self, documents: Tensor, weights: Tensor) -> list[Tensor]:
         """For each layer, (B X_L ... X_l+1, T_l): its topics' expected tokens at each position."""
-        ratios = self._ratios(documents, weights)
-        pairs = zip(self._from_above(weights), reversed(self.expanded), strict=True)
-        return [above * (ratios.view(len(above), -1) @ words.T) for above, words in pairs][::-1]
+        from_above, from_below = self._messages(documents, weights)
+        arriving = [*from_below[1:], from_below[-1] @ self.layers[-1].T]
+        pairs = zip(from_above, arriving, strict=True)
+        return [above * below.view_as(above) for above, below in pairs]
 
     def statistics(self, documents: Tensor, weights: Tensor) -> list[Tensor]:
         """For each layer, (T_l, X_l T_l-1): the expected tokens by topic, position and symbol."""
-        ratios = self._ratios(documents, weights)
-        from_below = [ratios, *(ratios.view(-1, w.shape[1]) @ w.T for w in self.expanded[:-1])]
-        from_above = list(self._from_above(weights))[::-1]
-        return [
-            layer * (above.T @ below.view(len(above), -1))
-            for layer, above, below in zip(self.layers, from_above, from_below, strict=True)
-        ]
+        messages = zip(self.layers, *self._messages(documents, weights), strict=True)
+        return [layer * (above.T @ below) for layer, above, below in messages]
 
-    def _ratios(self, documents: Tensor, weights: Tensor) -> Tensor:
-        predicted = (weights @ self.expanded[-1]).add_(TINY)
-        return torch.div(documents, predicted, out=predicted)
-
-    def _from_above(self, weights: Tensor) -> Iterator[Tensor]:
-        yield weights
-        for layer, below in zip(self.layers[:0:-1], self.layers[-2::-1], strict=True):
-            weights = (weights @ layer).view(-1, len(below))
-            yield weights
+    def _messages(self, documents: Tensor, weights: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """For each layer, (N, T_l) from above and (N, X_l T_l-1) from below, at its N places."""
+        from_above = [weights]
+        for layer, lower in zip(self.layers[:0:-1], self.layers[-2::-1], strict=True):
+            from_above.insert(0, (from_above[0] @ layer).view(-1, len(lower)))
+        from_below = [_ratios(documents, from_above[0] @ self.layers[0])]
+        for layer, upper in pairwise(self.layers):
+            from_below.append((from_below[-1] @ layer.T).view(-1, upper.shape[1]))
+        return from_above, from_below

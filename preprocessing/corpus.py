@@ -68,7 +68,7 @@ class Corpus:
                 continue
             members, descriptors = sift.members(*grid.shape[:2]), grid.flatten(0, 1)
             with exclusive():
-                filled = descriptors.flatten(1).any(1)[members].view(len(members), -1).any(1)
+                filled = sift.filled(grid, members)
                 parts.append(descriptors[members[rng.permutation(np.flatnonzero(filled))[:share]]])
         if not sum(map(len, parts)):
             raise ValueError("the images are blank or unreadable: they have nothing to learn from")

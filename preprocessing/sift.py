@@ -88,6 +88,11 @@ class DenseSIFT:
             index = index[..., None] + (places[:, None] * columns + places).flatten()
         return index
 
+    @public
+    def filled(self, descriptors: Tensor, members: Tensor) -> Tensor:
+        """(D,): whether each document of `members` has any token."""
+        return (descriptors.flatten(2).amax(2) > 0).flatten()[members.view(len(members), -1)].any(1)
+
     def _pooled(self, energy: Tensor) -> Tensor:
         """Share each pixel's energy between its nearest cells, and cut those into descriptors."""
         reach = self.cell // 2
@@ -107,7 +112,7 @@ def _orientations(grey: np.ndarray) -> Tensor:
     down, right = torch.gradient(torch.from_numpy(grey))
     turn = torch.atan2(down, right) * (ORIENTATIONS / (2 * math.pi))
     below, size = turn.floor(), torch.hypot(down, right)
-    bins = torch.stack([below, below + 1]).long() % ORIENTATIONS
+    bins = torch.stack([below, below + 1]).long().bitwise_and_(ORIENTATIONS - 1)  # a fast modulo
     shares = torch.stack([below + 1 - turn, turn - below])
     return size.new_zeros(ORIENTATIONS, *size.shape).scatter_(0, bins, shares * size)
 

@@ -32,7 +32,8 @@ from dpyseg.preprocessing.sift import CELLS, ORIENTATIONS
 
 PYRAMID = (1, 2, 4)
 FEEDBACK = 0.1  # the weight of what the layers above expect, in a descriptor's prior
-CHUNK_COUNTS = 2**19  # entries of the documents that are worked on at once
+#: Entries of the documents that are worked on at once. A GPU takes a whole image of the usual size.
+CHUNK_COUNTS, GPU_CHUNK_COUNTS = 2**20, 2**24
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,9 +75,23 @@ class Extractor:
 
         Each layer's part has length 1, or is 0 for a blank image.
         """
+        return self.from_descriptors(self._descriptors(image))
+
+    @public
+    def from_descriptors(self, descriptors: Tensor) -> np.ndarray:
+        """An image's features, given what `sift.descriptors` returns for it.
+
+        So other processes can compute the descriptors, and several extractors can share them.
+        """
+        shape, span = tuple(descriptors.shape), self.sift.span
+        if shape[2:] != (CELLS**2, ORIENTATIONS) or min(shape[:2]) < span:
+            raise ValueError(
+                f"descriptors must be ({span} or more, {span} or more, 16, 8): {shape}"
+            )
         parts = []
-        for grid in self._maps(self._descriptors(image)):
-            cells = [F.adaptive_max_pool2d(grid.permute(2, 0, 1), n).flatten(1) for n in PYRAMID]
+        for grid in self._maps(descriptors):
+            planes = grid[None].permute(0, 3, 1, 2)  # with a batch axis, pooling is vectorised
+            cells = [F.adaptive_max_pool2d(planes, n)[0].flatten(1) for n in PYRAMID]
             parts.append(F.normalize(torch.cat(cells, 1).T.flatten().sqrt(), dim=0))
         return torch.cat(parts).cpu().numpy()
 
@@ -100,38 +115,48 @@ class Extractor:
         return grids
 
     def _descriptors(self, image: ImageSource) -> Tensor:
-        return self.sift.descriptors(Picture.read(image).rgb).to(self.layers[0].device)
+        return self.sift.descriptors(Picture.read(image).rgb)
 
     @torch.no_grad()
     def _maps(self, grid: Tensor) -> list[Tensor]:
         """Each layer's grid. Where documents overlap, a place gets the mean of their beliefs."""
-        rows, columns = grid.shape[:2]
-        members = self.sift.members(rows, columns, self.step).to(grid.device)
+        (rows, columns), device = grid.shape[:2], self.layers[0].device
+        members = self.sift.members(rows, columns, self.step)
+        filled = self.sift.filled(grid.cpu(), members)  # a blank document activates nothing
+        # The visits are counted on the CPU, since sizes that depend on values stall a GPU.
+        sizes = [math.prod(self.sift.groups[:number]) ** 2 for number in range(len(self.layers))]
+        visits = [torch.bincount(members.flatten()[::n], minlength=rows * columns) for n in sizes]
+        places = [seen.nonzero()[:, 0] for seen in visits]
+        heights = [len((own // columns).unique_consecutive()) for own in places]
+        places = [own.to(device) for own in places]
+        visits = [seen.clamp(min=1)[:, None].to(device) for seen in visits]
+
+        descriptors = grid.to(device).flatten(0, 1).float()
         sums = [layer.new_zeros(rows * columns, len(layer)) for layer in self.layers]
-        visits = self.layers[0].new_zeros(len(sums), rows * columns)
-        for part, layers in self._infer(grid.flatten(0, 1).float(), members):
-            for number, active in enumerate(layers):
-                corners = part.reshape(len(active), -1)[:, 0]
-                sums[number].index_add_(0, corners, active)
-                visits[number] += torch.bincount(corners, minlength=rows * columns)
-        if self.joint and len(sums) > 1:
+        for part, layers in self._infer(descriptors, members[filled].to(device)):
+            for total, size, active in zip(sums, sizes, layers, strict=True):
+                total.index_add_(0, part.flatten()[::size], active)
+        means = [total.div_(seen) for total, seen in zip(sums, visits, strict=True)]
+        if self.joint and len(means) > 1:
             # A document's few top topics blur its descriptors, so each gets a mixture of its own.
-            prior = self.alpha + FEEDBACK * sums[0] / visits[0].clamp(min=1)[:, None]
-            counts = grid.flatten(0, 1).flatten(1).float()
-            sums[0] = self._bottom.top_counts(counts, prior, ITERATIONS - 1) * visits[0][:, None]
-        maps = []
-        for total, seen in zip(sums, visits, strict=True):
-            height = int(seen.view(rows, columns).any(1).sum())
-            maps.append((total[seen > 0] / seen[seen > 0, None]).view(height, -1, total.shape[1]))
-        return maps
+            prior = self.alpha + FEEDBACK * means[0]
+            means[0] = self._bottom.top_counts(descriptors.flatten(1), prior, ITERATIONS - 1)
+        return [
+            mean.index_select(0, own).unflatten(0, (height, -1))
+            for mean, own, height in zip(means, places, heights, strict=True)
+        ]
 
     def _infer(self, descriptors: Tensor, members: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        size = CHUNK_COUNTS // (descriptors[0].numel() * self.sift.span**2)
+        if not len(members):
+            return
+        most = CHUNK_COUNTS if descriptors.is_cpu else GPU_CHUNK_COUNTS
+        size = most // (descriptors[0].numel() * self.sift.span**2)
         if not self.joint:
             bottom = fed_forward(descriptors, self._bottom, self.alpha)
         for part in members.split(size):
             if self.joint:
-                documents, (table,) = descriptors[part].flatten(1), self._tables
+                documents, (table,) = descriptors.index_select(0, part.flatten()), self._tables
+                documents = documents.view(len(part), -1)
                 top = table.top_counts(documents, self.alpha, ITERATIONS)
                 yield part, table.activations(documents, geometric_mean(top + self.alpha))
             else:
