@@ -13,8 +13,10 @@ from sklearn.pipeline import make_pipeline
 import dpyseg
 from dpyseg import plots
 from dpyseg.api.cli.main import main
+from dpyseg.inference.rlda.starts import KMEANS_STEPS, _centres
 from dpyseg.models import DPY
 from dpyseg.preprocessing import Corpus, DenseSIFT, Watershed
+from dpyseg.preprocessing.clustering import kmeans
 
 
 def stripes(angle, seed=0, shape=(72, 96)):
@@ -75,6 +77,33 @@ def test_blank_and_tiny_images_have_defined_features(extractor, shape, step):
     assert np.isfinite(extractor(stripes(1.0, shape=shape))).all()
     with pytest.raises(ValueError, match="blank"):
         Corpus.of(np.full(shape, 90, np.uint8))
+
+
+@pytest.mark.parametrize("joint", [True, False])
+def test_blank_documents_are_skipped_without_changing_the_rest(extractor, joint, monkeypatch):
+    extractor, image = replace(extractor, joint=joint), np.pad(IMAGES[0], ((0, 0), (70, 0)))
+    found = extractor.activations(image)
+    assert not found[1][:, 0].any()
+    monkeypatch.setattr(DenseSIFT, "filled", lambda _, __, members: members[:, 0] >= 0)
+    for layer, expected in zip(found, extractor.activations(image), strict=True):
+        assert layer == pytest.approx(expected, rel=1e-4, abs=1e-4)
+
+
+def test_descriptors_give_the_features_of_their_image(extractor):
+    grid = extractor.sift.descriptors(np.dstack([IMAGES[0]] * 3))
+    assert (extractor.from_descriptors(grid) == extractor(IMAGES[0])).all()
+    for wrong in (grid[:3], grid.flatten(2), grid[0, 0, 0]):
+        with pytest.raises(ValueError, match="descriptors must be"):
+            extractor.from_descriptors(wrong)
+
+
+@pytest.mark.parametrize("distinct", [200, 5])
+def test_the_first_topics_are_the_centres_of_kmeans(distinct):
+    rows = np.random.default_rng(0).dirichlet(np.ones(20), distinct) ** 0.5
+    points = np.resize(rows, (200, 20)).astype(np.float32)
+    expected = kmeans(points, 12, np.random.default_rng(1), KMEANS_STEPS)
+    found = _centres(torch.from_numpy(points), 12, np.random.default_rng(1))
+    assert found.numpy() == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_commands_give_the_features_of_python(tmp_path, capsys):

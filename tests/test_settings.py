@@ -132,6 +132,7 @@ def learning_topics(number, folder):
         fit.mixtures(),
         model.simulate(corpus, seed).data.counts.numpy(),
         extractor(IMAGE),
+        extractor.from_descriptors(extractor.sift.descriptors(IMAGE)),
         extractor.activations(IMAGE)[1],
     )
 
