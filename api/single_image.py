@@ -77,6 +77,7 @@ def _with_enough_layers(
     if not isinstance(model, Model):  # a program of the user's
         return SegmentationFit.solve(model, data, options)
     grows = preset.model.truncation >= Model.truncation and not (marking and marking.exhaustive)
+    options = replace(options, shared_layers=grows)
     most = max(model.truncation, min(MOST_WORK // data.size, MAX_TRUNCATION) * grows)
     fit = SegmentationFit.solve(model, data, options) if preset.race else None
     if not fit or len(np.unique(fit.assignments[0])) == model.truncation < most:
@@ -86,6 +87,4 @@ def _with_enough_layers(
         layers = min(max(int(start.max()) + 1 + SPARE_LAYERS, model.truncation), most)
         options = replace(options, init=start)
         fit = SegmentationFit.solve(replace(model, truncation=layers), data, options)
-    if grows and "borders" in fit.terms:  # which part two things even if they must share a layer
-        fit.notes[:] = [note for note in fit.notes if not note.startswith("ran out of layers")]
     return fit

@@ -114,7 +114,8 @@ class Guide(BaseGuide, ABC):
             sample(sticks, Beta(*guide.concentration(sticks).T))
         coefficients = guide.expected_coefficients(structure, guide.naturals(structure))
         for image in structure.images:
-            log_likelihood = guide.log_likelihood(image, coefficients) + guide.label_terms(image)
+            log_likelihood = guide.log_likelihood(image, coefficients)
+            log_likelihood = with_label_terms(log_likelihood, image, guide.messages(image))
             if image.categories:
                 log_probs = guide.category_log_probs(image.categories)
                 sample(image.categories, Categorical(logits=log_probs[:, None]))
@@ -229,10 +230,12 @@ class Guide(BaseGuide, ABC):
         shape = len(image.labels.value), image.size
         return self.param(image.labels, "messages", lambda: torch.zeros(shape))
 
-    def label_terms(self, image: ImageStructure) -> Tensor | float:
-        """(N, T): all else that q(label) counts beside the likelihood."""
-        messages = self.messages(image)
-        return sum(image.potentials, 0.0 if messages is None else messages)
+
+def with_label_terms(
+    log_likelihood: Tensor, image: ImageStructure, messages: Tensor | None
+) -> Tensor:
+    """(N, T): the likelihood, and all else that q(label) counts."""
+    return sum(image.potentials, log_likelihood if messages is None else log_likelihood + messages)
 
 
 def appearance_params(own: Observation, natural: Tensor) -> dict[str, Tensor]:

@@ -50,7 +50,7 @@ def beliefs(run: Run, structure: Structure) -> tuple[list[np.ndarray], list[np.n
     """A run's responsibilities and category probabilities, at its central hyperparameters."""
     with run.scope():
         centred = run.guide.centred(run.data, structure, run.model)
-        trials = Trials(run.model, run.guide, run.data, centred, local=False, stepping=False)
+        trials = Trials(run.model, run.guide, run.data, centred, local=True, stepping=True)
         evaluation = trials.evaluate({})[0]
         return _arrays(evaluation.responsibilities), _category_probs(run, structure)
 

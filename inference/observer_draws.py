@@ -13,6 +13,7 @@ from dpyseg.guides import Guide
 from dpyseg.inference.bounds.elbo import FastELBO, has_fast_bound
 from dpyseg.inference.bounds.natural_gradient import NaturalGradient
 from dpyseg.inference.measuring import beliefs
+from dpyseg.inference.pairing import reading
 from dpyseg.inference.record import Fit
 from dpyseg.inference.run import Run, empty_store
 from dpyseg.inference.search.known_labels import respecting
@@ -22,7 +23,6 @@ from dpyseg.inference.search.starts import partition_starts, with_categories
 from dpyseg.inference.segments import Pieces, fitted_structure, without_specks
 from dpyseg.models.isolation import isolated, single_threaded
 from dpyseg.models.observers import Observers
-from dpyseg.models.tracing.reading import structure_of
 from dpyseg.preprocessing.superpixels.merging import by_area
 
 REGIONS_AT_ONCE = 2**15  # the cells of all the draws in one batch
@@ -44,7 +44,7 @@ class ObserverDraws:
             raise ValueError("draws need a model that is assembled from dpyseg's parts")
         self._image = images[0]
         with isolated(), torch.no_grad(), single_threaded():
-            self._structure = structure_of(fit.model, fit.data)
+            self._structure = reading(fit.model, fit.guide, fit.data)
             self._search = Partitions(self._image, self._graph, found)
         # Where the fit has more segments than layers by sharing them, so may a draw.
         shared = found.max() >= self._image.size >= SHARING_LAYERS and not self._rough

@@ -34,6 +34,8 @@ class Options:
     tolerance: float = 1e-3
     callback: Callback | None = None
     seed: int = 0
+    #: Whether the caller parts things that share a layer, wherever observed borders lie between.
+    shared_layers: bool = False
 
     def __post_init__(self) -> None:
         make_plain(self)

@@ -48,6 +48,7 @@ class Run:
         self.model, self.guide, self.data = model, guide, data
         self.optim, self.callback = optim, callback
         self.tolerance = tolerance * data.size
+        self.slowing_gain = self.tolerance  #: in nats a step, below which the steps are shortened
         self.history: list[float] = []
         self.converged = False
         self.fallback = ""  # the stock ELBO that had to be used and why, if one had
@@ -97,7 +98,8 @@ class Run:
         optim: Any = self.optim
         if len(recent) < 2 * WINDOW or not optim.hyperparameters.settled:
             return
-        if fmean(recent[WINDOW:]) - fmean(recent[:WINDOW]) < WINDOW * self.tolerance:
+        least = self.slowing_gain if self._slowed_at is None else self.tolerance
+        if fmean(recent[WINDOW:]) - fmean(recent[:WINDOW]) < WINDOW * least:
             if self._slowed_at is not None:
                 swinging = max(recent) - min(recent) > 20 + 20 * self.tolerance
                 if swinging or optim.hyperparameters.reopen():

@@ -12,10 +12,10 @@ import torch
 from scipy import sparse
 
 from dpyseg.guides import Guide
+from dpyseg.inference.pairing import reading
 from dpyseg.inference.record import Fit
 from dpyseg.inference.search.collapsed import Collapsed
 from dpyseg.models.isolation import isolated, single_threaded
-from dpyseg.models.tracing.reading import structure_of
 from dpyseg.models.tracing.structure import Program, Structure
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.superpixels.merging import SMALL_SHARE, connected_segments
@@ -26,7 +26,7 @@ DOUBT = 20.0  # the nats by which a small piece must be better off on its own
 def fitted_structure(fit: Fit, model: Program | None = None) -> Structure:
     """That of a fit's model, or of another form of it, at the hyperparameters that it learned."""
     with isolated(), torch.no_grad(), single_threaded():
-        structure = structure_of(model or fit.model, fit.data)
+        structure = reading(model or fit.model, fit.guide, fit.data)
         if structure.images and isinstance(fit.guide, Guide):
             return fit.guide.centred(fit.data, structure, model)
         return structure

@@ -37,6 +37,8 @@ def recorded[FitT: Fit](record: type[FitT], winner: Run, runs: list[Run], option
         images = reading(winner.model, winner.guide, winner.data).images
     found = Labelling.likeliest(fit.responsibilities, fit.category_probs)
     for image, labels in zip(images, found.labels, strict=False):
+        if options.shared_layers and image.borders:
+            continue
         named = len(set(only_labels(potentials_of(image)).tolist()) - {-1})
         if len(np.unique(labels)) == image.size > max(named, 1):  # known labels must be in use
             kind = "layers" if image.layers else "regions"

@@ -18,10 +18,12 @@ def log_probit(x: Tensor) -> tuple[Tensor, Tensor]:
     Several times faster than two calls of `torch.special.log_ndtr`, whose float32 gradient
     also drifts in the tail. Past 12 the tail falls as phi(x) / x, which is within 0.007 nats.
     """
-    negative = x < 0
-    size = torch.where(negative, -x, x) if x.requires_grad else x.abs()  # `abs` has no slope at 0
+    positive = x.detach().sign().add_(1).clamp_(max=1)  # selecting by a mask is far slower
+    size = x * (2 * positive - 1) if x.requires_grad else x.abs()  # `abs` has no slope at 0
     tail = torch.erfc(size.clamp(max=_FAR).mul_(math.sqrt(0.5))).div_(2)
     far = size.clamp(min=_FAR)
     small = tail.log().sub_(far.square().sub_(_FAR**2).div_(2)).sub_((far / _FAR).log())
-    large = torch.log1p(-tail)
-    return torch.where(negative, small, large), torch.where(negative, large, small)
+    # This is log1p(-tail), which is slow on tiny numbers: the log, plus what rounding took away.
+    rest = 1 - tail
+    large = rest.log().add_((1 - rest).sub_(tail))
+    return torch.lerp(small, large, positive), torch.lerp(large, small, positive)

@@ -1,28 +1,68 @@
 """k-means, as vocabularies and starts use it."""
 
-import warnings
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-from scipy.cluster.vq import kmeans2, vq
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+DISTANCES_AT_ONCE = 2**16  # which stay in the processor's cache
 
 
 def kmeans(points: np.ndarray, count: int, rng: np.random.Generator, steps: int = 10) -> np.ndarray:
     """Centres of `count` clusters of (M, D) points, or of fewer if fewer points differ."""
-    centres = [points[rng.integers(len(points))]]
-    distances = np.full(len(points), np.inf)
-    # k-means++ seeding. SciPy's is quadratic in `count`, and fails once no point is left.
-    while len(centres) < count:
-        offsets = points - centres[-1]
-        distances = np.minimum(distances, np.einsum("md,md->m", offsets, offsets))
+    exact = np.ascontiguousarray(points, float)
+    centres = points[_seeds(exact, count, rng)].astype(np.result_type(points, np.float32))
+    origin, size = _middle(centres), len(points)
+    batches = list(_batches(points, origin, len(centres)))
+    parts = np.ones(size), np.zeros(size, int), np.arange(size + 1)
+    members = sparse.csc_array(parts, (len(centres), size))
+    for _ in range(steps):
+        members.indices[:] = _nearest(batches, centres - origin)
+        sizes = np.bincount(members.indices, minlength=len(centres))[:, None]
+        np.divide(members @ exact, sizes, out=centres, where=sizes > 0)  # an empty one stays
+    return centres
+
+
+def _seeds(points: np.ndarray, count: int, rng: np.random.Generator) -> list[int]:
+    """The points that k-means++ picks. SciPy's is quadratic, and fails once no point is left."""
+    chosen, distances = [int(rng.integers(len(points)))], np.full(len(points), np.inf)
+    while len(chosen) < count:
+        distances = np.minimum(distances, cdist(points[chosen[-1:]], points, "sqeuclidean")[0])
         if distances.max() < 1e-10:
             break
         cumulative = distances.cumsum()
-        centres.append(points[cumulative.searchsorted(rng.random() * cumulative[-1])])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "One of the clusters is empty")  # it keeps its centre
-        return kmeans2(points, np.stack(centres), steps, minit="matrix", check_finite=False)[0]
+        chosen.append(int(cumulative.searchsorted(rng.random() * cumulative[-1])))
+    return chosen
 
 
 def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     """(M,): the index of the centre closest to each point."""
-    return vq(points, centres, check_finite=False)[0]
+    origin = _middle(centres.astype(np.result_type(points, centres, np.float32)))
+    return _nearest(_batches(points, origin, len(centres)), centres - origin)
+
+
+def _middle(centres: np.ndarray) -> np.ndarray:
+    """(D,): an origin among the centres. Far from it, products would lose small distances."""
+    return np.sort(centres, 0)[len(centres) // 2]
+
+
+def _batches(points: np.ndarray, origin: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """(D + 1, B): some points' offsets, and a 1, for one product with all `count` centres."""
+    size = max(DISTANCES_AT_ONCE // count, 256)
+    for first in range(0, max(len(points), 1), size):
+        own = points[first : first + size]
+        rows = np.ones((len(own), len(origin) + 1), origin.dtype)
+        np.subtract(own, origin, out=rows[:, :-1])
+        yield rows.T
+
+
+def _nearest(batches: Iterable[np.ndarray], centres: np.ndarray) -> np.ndarray:
+    rows, found = np.hstack([-2 * centres, np.square(centres).sum(1, keepdims=True)]), []
+    ranks = np.arange(len(rows), 0, -1, dtype=np.min_scalar_type(len(rows)))[:, None]
+    for columns in batches:
+        distances = rows @ columns
+        # The first of the least, as from argmin, which is several times slower on short axes.
+        least = (distances == distances.min(0)).view(np.uint8)
+        found.append((least * ranks).max(0, initial=1))
+    return len(rows) - np.concatenate(found, dtype=np.int32)

@@ -49,7 +49,7 @@ def brightness(rgb: np.ndarray) -> np.ndarray:
 def filter_responses(plane: np.ndarray, stride: int = 1) -> np.ndarray:
     """(h / stride, w / stride, 26): the bank's responses to an (h, w) float32 plane."""
     padded = torch.from_numpy(np.pad(plane, RADIUS, "reflect"))
-    responses = F.conv2d(
-        padded[None, None], torch.from_numpy(filter_bank())[:, None], stride=stride
-    )
+    # With the filters last in memory it is quicker, and the responses need no transposing.
+    bank = torch.from_numpy(filter_bank())[:, None].clone(memory_format=torch.channels_last)
+    responses = F.conv2d(padded[None, None], bank, stride=stride)
     return responses[0].permute(1, 2, 0).contiguous().numpy()

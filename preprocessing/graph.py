@@ -56,7 +56,8 @@ class Graph:
                 f"{len(areas):,} superpixels; the limits are 1 and {MAX_SUPERPIXELS:,}"
             )
         index[inside] = flat
-        sums = [np.bincount(flat, axis + 0.5) for axis in np.nonzero(inside)]
+        places = np.broadcast_arrays(*(x + 0.5 for x in np.indices(index.shape, sparse=True)))
+        sums = [np.bincount(flat, axis[inside]) for axis in places]
         centres = np.stack(sums, axis=1) / areas[:, None] / np.sqrt(index.size)
         return cls(index.astype(np.int32), areas, centres, *_borders(index, contours, len(areas)))
 
@@ -145,11 +146,15 @@ def crossings(ids: np.ndarray) -> Iterator[tuple[Any, Any, np.ndarray]]:
 def _borders(
     index: np.ndarray, contours: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    keys, strengths = [], []
-    for near, far, crossing in crossings(index):
-        a, b = index[near][crossing], index[far][crossing]
+    keys, strengths, width = [], [], index.shape[1]
+    ids, heights = index.ravel(), contours.ravel()
+    for (_, _, crossing), across in zip(crossings(index), (False, True), strict=True):
+        near = np.flatnonzero(crossing)  # taking by position is far quicker than by a mask
+        near = near + near // max(width - 1, 1) if across else near
+        far = near + (1 if across else width)
+        a, b = ids[near], ids[far]
         keys.append(np.minimum(a, b) * count + np.maximum(a, b))
-        strengths.append(np.maximum(contours[near][crossing], contours[far][crossing]))
+        strengths.append(np.maximum(heights[near], heights[far]))
     pairs, edge, lengths = np.unique(np.concatenate(keys), return_inverse=True, return_counts=True)
     totals = np.bincount(edge, np.concatenate(strengths))
     return np.stack(np.divmod(pairs, count), axis=1), lengths, totals / lengths

@@ -191,8 +191,9 @@ def _live_regions(guide: Guide, image: ImageStructure) -> int | None:
 
 def with_equal_tail(messages: Tensor, counted: Tensor) -> Tensor:
     """Average the messages of the empty regions at the end, which then cost no time."""
-    closed = tail_sums(counted.sum(0)) == 0
-    return torch.where(closed, messages[:, closed].mean(1, keepdim=True), messages)
+    live = int(tail_sums(counted.sum(0)).count_nonzero())
+    closed = messages[:, live:]
+    return torch.cat([messages[:, :live], closed.mean(1, keepdim=True).expand_as(closed)], 1)
 
 
 def _constrained(site: Site, real: Tensor) -> tuple[Tensor, Tensor]:

@@ -35,6 +35,7 @@ OPENING_SHARE = 0.004  # the share of superpixels that opens a layer by falling 
 CLOSING_COUNT = 0.05  # the expected number of superpixels below which the last layers are closed
 LEAST_PAIRS = 900  # of draws per layer: a small image needs several for each superpixel
 JOINT_PAIRS = 3  # of draws of whole layers, where terms need several superpixels at once
+NEGLIGIBLE = 1e-5  # a probability whose square, times all the costs of cuts, does not count
 LONGEST_STEP = 2.5  # of a layer's mean, in its own standard deviations
 
 
@@ -78,11 +79,21 @@ def dpy_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) ->
     def conditionals() -> Tensor:
         noise = torch.randn_like(loc.expand(JOINT_PAIRS, -1, -1))
         draws = loc + (scale @ torch.cat([noise, -noise])[..., None])[..., 0]
-        logits = log_stick_weights(*log_probit(design @ draws.mT)) + log_likelihood
-        joint = exp(logits - logits.detach().amax(-1, keepdim=True))
-        return joint / joint.sum(-1, keepdim=True)
+        probs = _conditional(design @ draws[:, :used].mT, log_likelihood[:, : used + 1])
+        if spare:  # which of the unused regions it is matters only where one may be chosen
+            rows = (probs[..., -1] > NEGLIGIBLE).any(0).nonzero()[:, 0]
+            probs = F.pad(probs, (0, spare))
+            probs[:, rows] = _conditional(design[rows] @ draws.mT, log_likelihood[rows])
+        return probs
 
     return RegionBound(terms, F.pad(responsibilities, (0, spare)), step, conditionals)
+
+
+def _conditional(margins: Tensor, log_likelihood: Tensor) -> Tensor:
+    """(..., N, K): q(label), given (..., N, K-1) margins."""
+    logits = log_stick_weights(*log_probit(margins)) + log_likelihood
+    joint = exp(logits - logits.detach().amax(-1, keepdim=True))
+    return joint / joint.sum(-1, keepdim=True)
 
 
 def _in_use(responsibilities: Tensor, last_is_unused: bool) -> Tensor:
@@ -108,8 +119,8 @@ def layers_in_use(log_likelihood: Tensor) -> int:
     Regions still at their prior have the same likelihood, so it does not matter at which of
     them a superpixel stops. Leaving their layers out of the sum changes nothing but its cost.
     """
-    differs = (log_likelihood - log_likelihood[:, -1:]).abs().amax(0) > 1e-4
-    return int(differs.nonzero().max()) + 1 if differs.any() else 1
+    gaps = (log_likelihood - log_likelihood[:, -1:]).abs().amax(0).tolist()
+    return max((number for number, gap in enumerate(gaps, 1) if gap > 1e-4), default=1)
 
 
 @torch.no_grad()
@@ -151,7 +162,8 @@ def _move_precision(scale: Tensor, target: Tensor, step_size: float) -> Tensor:
     # The bound is not concave, so the target may be indefinite. Where the step would take away
     # most of the precision, a second-order term keeps it positive: 1 + c + c^2/2 >= 1/2.
     unsafe = torch.linalg.cholesky_ex(change + 0.7 * identity).info > 0
-    change[unsafe] += change[unsafe] @ change[unsafe] / 2
+    if unsafe.any():
+        change[unsafe] += change[unsafe] @ change[unsafe] / 2
     # Factoring in reverse order gives an upper triangle U, so that scale U'^-1 is lower.
     upper = torch.linalg.cholesky((identity + change).flip(-1, -2)).flip(-1, -2)
     return torch.linalg.solve_triangular(upper.mT, scale, upper=False, left=False)

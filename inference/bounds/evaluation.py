@@ -10,7 +10,12 @@ from torch import Tensor
 
 from dpyseg.guides import DPYGuide, Guide, HPYGuide, ThesisGuide
 from dpyseg.guides.base import prior_concentration
-from dpyseg.guides.segmentation import appearance_params, entrywise, image_coefficients
+from dpyseg.guides.segmentation import (
+    appearance_params,
+    entrywise,
+    image_coefficients,
+    with_label_terms,
+)
 from dpyseg.inference.bounds.added import AddedTerms, Pace, Rerun, with_equal_tail
 from dpyseg.inference.bounds.categories import category_scores, conjugate_updates, pooled
 from dpyseg.inference.bounds.cuts import expected_cost, neighbour_messages
@@ -27,6 +32,9 @@ from dpyseg.inference.bounds.terms import (
 from dpyseg.inference.bounds.thesis import thesis_bound
 from dpyseg.models.tracing.dependencies import log_density
 from dpyseg.models.tracing.structure import ImageStructure, Structure
+
+#: The share of its old value that a message keeps. Under observed borders few labels are in doubt.
+DAMPING, BORDERS_DAMPING = 0.5, 0.3
 
 # Keyed by the method that defines the family, so that a subclass which overrides it is not
 # mistaken for its parent.
@@ -54,6 +62,7 @@ class Evaluation:
         self._coefficients = guide.expected_coefficients(structure, naturals)
         self._log_frequencies = guide.expected_log_frequencies(structure.images[0])
         self._added = AddedTerms(structure, guide, rerun, stepping)
+        self._messages = {image: guide.messages(image) for image in structure.images}
         #: The expected log likelihood, and minus the KL divergence of each group of sites.
         self.terms: dict[str, Any] = defaultdict(float)
         self._bounds = [self._add_image(image) for image in structure.images]
@@ -79,37 +88,40 @@ class Evaluation:
         return [bound.responsibilities for bound in self._bounds]
 
     def _add_image(self, image: ImageStructure) -> RegionBound:
-        guide = self._guide
+        guide, messages = self._guide, self._messages[image]
         log_likelihood = guide.log_likelihood(image, self._coefficients)
-        beside = guide.label_terms(image)
         if image.sticks:
-            logits = log_likelihood + beside if isinstance(beside, Tensor) else log_likelihood
+            logits = with_label_terms(log_likelihood, image, messages)
             bound = REGION_BOUNDS[type(guide).sample_regions](guide, image, logits)
         else:
             ones = torch.ones_like(log_likelihood)
             bound = RegionBound({}, ones, lambda size: RegionStep([], ones), lambda: ones[None])
-        self.terms["likelihood"] += total(bound.responsibilities * log_likelihood)
-        self.terms["likelihood"] += sum(each.constant for each in image.observations)
+        probs = bound.responsibilities
+        self.terms["likelihood"] += total(probs * log_likelihood) + image.constant
         for name, value in bound.terms.items():
             self.terms[name] += value
         # With no terms of a user's, all that is left of the messages belongs to the labels' KL.
         aside = "label terms" if image.has_label_terms else "labels"
-        if isinstance(beside, Tensor):
-            self.terms[aside] += total(bound.responsibilities * beside)
+        for potentials in image.potentials:
+            self.terms[aside] += total(probs * potentials)
         chosen = None
         if image.categories:
             log_probs = guide.category_log_probs(image.categories)
             chosen = log_probs.exp()
             self.terms["categories"] += total(chosen * (self._log_frequencies - log_probs))
-        if (messages := guide.messages(image)) is not None:
-            # The guide counted its messages, where the model has the terms that they stand for.
-            draws = bound.responsibilities[None] if self._stepping else bound.conditionals()
-            probs = draws.mean(0)
+        if messages is not None:
+            draws = probs[None]
+            if not self._stepping:
+                draws = bound.conditionals()
+                probs = draws.mean(0)
+                # The guide counted its messages, where the model has the terms that they stand for.
+                self.terms[aside] += total((bound.responsibilities - probs) * messages)
             own = int(image.borders is not None)
-            self.terms[aside] -= total(probs * messages) + expected_cost(image.cuts[own:], draws)
+            self.terms[aside] -= expected_cost(image.cuts[own:], draws)
             if image.borders:
                 self.terms["borders"] += image.uncut_borders - expected_cost(image.cuts[:1], draws)
-            self.terms["likelihood"] += total(probs * self._added.table(image, chosen))
+            if image.random_terms:
+                self.terms["likelihood"] += total(probs * self._added.table(image, chosen))
         return bound
 
     @torch.no_grad()
@@ -128,8 +140,9 @@ class Evaluation:
                 if not site.observed:
                     moves.append(Assignment(self._guide.category_logits(site), log_probs))
                 probs = exp(log_probs)
-            if (messages := self._guide.messages(image)) is not None:
-                moves.append(Assignment(messages, self._next_messages(image, counted, probs)))
+            if (messages := self._messages[image]) is not None:
+                new = self._next_messages(image, messages, counted, probs)
+                moves.append(Assignment(messages, new))
                 with torch.enable_grad():
                     weighted.append((counted, self._added.table(image, probs)))
             assignments += moves
@@ -148,11 +161,15 @@ class Evaluation:
         return scores.log_softmax(-1).clamp(min=-30).float()
 
     def _next_messages(
-        self, image: ImageStructure, counted: Tensor, probs: Tensor | None
+        self, image: ImageStructure, old: Tensor, counted: Tensor, probs: Tensor | None
     ) -> Tensor:
-        messages = neighbour_messages(image, counted) + self._added.table(image, probs)
+        messages = neighbour_messages(image, counted)
+        if image.random_terms:
+            messages = messages + self._added.table(image, probs)
         if image.cuts:  # neighbours that all moved at once could swap labels for ever
-            messages = (messages + self._guide.messages(image)) / 2
+            messages = messages.lerp(
+                old.to(messages), BORDERS_DAMPING if image.borders else DAMPING
+            )
         return with_equal_tail(messages, counted)
 
     def _conjugate_steps(self, images: list[tuple[Tensor, Tensor | None]]) -> list[Assignment]:

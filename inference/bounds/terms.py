@@ -86,7 +86,9 @@ def margin_slopes(weights: Tensor, margins: Tensor, log_stop: Tensor, log_pass: 
     """The derivative of sum_k weights_k ln p(label = k) by the (..., K-1) probit margins."""
     log_density = log_normal_density(margins)
     stopping, passing = exp(log_density - log_stop), exp(log_density - log_pass)
-    return weights[..., :-1] * stopping - later_sums(weights) * passing
+    # This product is `later_sums`, and quicker on many short rows.
+    later = weights @ weights.new_ones(weights.shape[-1], margins.shape[-1]).tril_(-1)
+    return weights[..., :-1] * stopping - later * passing
 
 
 def layer_precisions(design: Tensor, curvature: Tensor, threshold_curvature: Tensor) -> Tensor:

@@ -5,15 +5,13 @@ layers do not. For those a stand-in is read from the declared kernel and sticks,
 that is found here is a proposal, which SVI then judges by the true bound.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from scipy.special import gammaln
-from torch import Tensor
 
 from dpyseg.inference.search.grouping import Evidence
 from dpyseg.inference.search.known_labels import in_conflict, only_labels, potentials_of
@@ -21,6 +19,7 @@ from dpyseg.models.label_terms import IMPOSSIBLE
 from dpyseg.models.observers import Views
 from dpyseg.models.tracing.structure import ImageStructure
 from dpyseg.preprocessing.graph import Graph
+from dpyseg.preprocessing.superpixels.merging import linked_groups
 
 LAYER_COST = 15.0  # roughly the nats that the layer of a small region costs
 CUT_COST = 0.5  # of a layer's border, as a share of the prior log odds that neighbours are together
@@ -48,6 +47,11 @@ class Collapsed:
     members: np.ndarray  #: (copies, items) the region of each item that this began from
     #: The stand-in for the prior: the nats per region, 1 - discount, and draws per superpixel.
     prior: tuple[float, float, float]
+    #: (M + E,) the score of each region and of each pair of neighbours as one, or NaN until needed.
+    _scored: np.ndarray = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_scored", np.full(len(self) + len(self.bonds), np.nan))
 
     @classmethod
     def of(cls, image: ImageStructure, graph: Graph) -> Self:
@@ -167,7 +171,7 @@ class Collapsed:
 
     def scores(self) -> np.ndarray:
         """(copies,): the ELBO of each copy's partition, up to a constant that they share."""
-        count, own = len(self.members), self._own_scores()
+        count, own = len(self.members), self._scores()[0]
         cuts = np.bincount(self.copies[self.ends[0]], self.bonds, count)
         return np.bincount(self.copies, own, count) - cuts
 
@@ -239,31 +243,43 @@ class Collapsed:
 
     def _allowed(self, gains: np.ndarray) -> np.ndarray:
         """No bond, however strong, joins regions that are known to differ."""
+        if not self.potentials.size:
+            return gains
         return np.where(in_conflict(*self.known[self.ends]), -np.inf, gains)
 
     def _across(self, borders: np.ndarray) -> Self:
-        links = np.ones(borders.sum(), bool), tuple(self.ends[:, borders])
-        groups = connected_components(sparse.csr_array(links, (len(self),) * 2), directed=False)[1]
-        return self.joined(groups.astype(int))
+        groups = linked_groups(self.ends[:, borders], len(self))
+        after, untouched = self.joined(groups), np.bincount(groups) == 1
+        # Regions that took no part keep their order and their scores, and so do pairs of them.
+        after._scored[after._among(untouched)] = self._scored[self._among(untouched[groups])]
+        return after
 
-    def _score(self, statistics: Tensor, sizes: np.ndarray, potentials: np.ndarray) -> np.ndarray:
-        cost, shape, draws = self.prior
-        prior = gammaln(shape + draws * (sizes - 1)) - gammaln(shape) - cost
-        known = potentials.max(1) if potentials.shape[1] else 0
-        return self.evidence.log_marginal(statistics).numpy() + prior + known
+    def _among(self, regions: np.ndarray) -> np.ndarray:
+        """(M + E,): an (M,) mask, and then whether both sides of each border are in it."""
+        return np.concatenate([regions, np.logical_and(*regions[self.ends])])
 
-    def _own_scores(self) -> np.ndarray:
-        return self._score(self.evidence.statistics, self.sizes, self.potentials)
+    def _scores(self) -> list[np.ndarray]:
+        """The (M,) scores of the regions, and the (E,) ones of each pair of neighbours as one."""
+        missing = np.isnan(self._scored)
+        alone = np.flatnonzero(missing[: len(self)])
+        first, second = self.ends[:, missing[len(self) :]]
+
+        def sums(table: np.ndarray) -> np.ndarray:
+            rows = table.take(np.concatenate([alone, first]), 0)
+            rows[len(alone) :] += table.take(second, 0)
+            return rows
+
+        if len(alone) or len(first):
+            cost, shape, draws = self.prior
+            prior = gammaln(shape + draws * (sums(self.sizes) - 1)) - gammaln(shape) - cost
+            known = sums(self.potentials).max(1) if self.potentials.shape[1] else 0
+            statistics = torch.from_numpy(sums(self.evidence.statistics.numpy()))
+            self._scored[missing] = self.evidence.log_marginal(statistics).numpy() + prior + known
+        return [self._scored[: len(self)], self._scored[len(self) :]]
 
     def _gains(self) -> np.ndarray:
         """(E,): what removing each border would gain."""
-        (first, second), own = self.ends, self._own_scores()
-        statistics = self.evidence.statistics.numpy()
-        together = self._score(
-            torch.from_numpy(statistics[first] + statistics[second]),
-            self.sizes[first] + self.sizes[second],
-            self.potentials[first] + self.potentials[second],
-        )
+        (first, second), (own, together) = self.ends, self._scores()
         gains = together - own[first] - own[second] + self.bonds
         return self._allowed(gains - CORNER_COST * self._corners())
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from dpyseg.inference.search.known_labels import in_conflict
 from dpyseg.models.likelihoods.base import Blocks
 from dpyseg.models.likelihoods.gaussian import Gaussian
-from dpyseg.models.tracing.structure import Cuts, ImageStructure
+from dpyseg.models.tracing.cuts import Cuts
+from dpyseg.models.tracing.structure import ImageStructure
 from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.exclusion import lazy_property
 
@@ -40,7 +41,10 @@ class Evidence:
         return cls(statistics, prior, blocks, tuple(image.cuts))
 
     def like(self, statistics: Tensor) -> Evidence:
-        return replace(self, statistics=statistics)
+        """Other items under the same prior."""
+        other = replace(self, statistics=statistics)
+        vars(other)["_prior_normaliser"] = self._prior_normaliser  # a search makes many
+        return other
 
     def pooled(self, labels: np.ndarray) -> Evidence:
         """The evidence of each group."""

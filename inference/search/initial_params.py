@@ -23,6 +23,7 @@ from dpyseg.preprocessing.data import Data
 INITIAL_GAP = 0.8  # how far a layer starts from its threshold, on either side
 WARMING_STEPS = 5
 GAP_PRECISION = 0.5  # the precision with which each superpixel asks for that
+HELD_GAP_PRECISION = 1.5  # the same where observed borders will hold the labels as they start
 
 
 @torch.no_grad()
@@ -115,12 +116,12 @@ def _layers(image: ImageStructure, members: Tensor) -> dict[str, Tensor]:
     loc = F.pad(mean[:, None], (0, basis.rank))
     scale = F.pad(spread[:, None], (0, basis.rank), value=1.0).diag_embed()
 
-    noise = basis.noise[:, None]
+    noise, firmness = basis.noise[:, None], HELD_GAP_PRECISION if image.borders else GAP_PRECISION
     precision = layer_precisions(
-        basis.design, GAP_PRECISION * noise * (stops + passes), torch.ones_like(mean[:used])
+        basis.design, firmness * noise * (stops + passes), torch.ones_like(mean[:used])
     )
     covariance = torch.linalg.inv(precision.double())
-    pull = (GAP_PRECISION * INITIAL_GAP * noise.sqrt() * (stops - passes)).T @ basis.design
+    pull = (firmness * INITIAL_GAP * noise.sqrt() * (stops - passes)).T @ basis.design
     loc[:used] = (covariance.float() @ pull[..., None])[..., 0]
     scale[:used] = torch.linalg.cholesky(covariance)
     if type(image.labels.prior) is FirstLayer:

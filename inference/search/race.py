@@ -31,7 +31,9 @@ PRUNING_SCHEDULE = ((5, 0.04), (9, 0.01))
 #: `DPYGuide` moves a whole layer at once, so it takes longer steps and shows its level sooner.
 DPY_PRUNING_SCHEDULE, DPY_STEP_SIZE = ((3, 0.04), (6, 0.005)), 0.7
 #: Observed borders hold the labels still, so that runs hardly ever overtake one another.
-BORDERS_PRUNING_SCHEDULE = ((3, 0.01), (5, 0.0))
+BORDERS_PRUNING_SCHEDULE = ((1, 0.03), (2, 0.0))
+#: They also leave only the layers to settle, which shorter steps do sooner from this gain down.
+BORDERS_SLOWING_GAIN = 0.01
 STEPS = 300
 SIMPLIFICATIONS = 3
 FIRST_JUMP = 0.5  # in a kernel's setting, on the real line
@@ -44,6 +46,8 @@ class Search:
         self.model, self.data, self.structure = model, data, structure
         self.options, self.steps = options, options.steps or STEPS
         self.runs: list[Run] = []
+        self._starts: dict[Run, Start] = {}
+        self._held = all(image.borders for image in structure.images)
 
     def best(self, guide: Guide, starts: list[Start], simplify: bool) -> Run:
         middle, shares = starts[len(starts) // 2], {}
@@ -60,7 +64,7 @@ class Search:
         for _ in range(SIMPLIFICATIONS if simplify and winner.converged else 0):
             found = Labelling.likeliest(*beliefs(winner, self.structure))
             start = simplified(self._centred(winner), self.data, found)
-            if not start.simpler_than(found):
+            if not start.simpler_than(found) or self._repeats(start, winner):
                 break
             previous, winner = winner, self._race([winner, self._challenger(winner, start)])
             if winner is previous:
@@ -78,8 +82,19 @@ class Search:
         loss, options = FastELBO(optim, approximate=True, structure=self.structure), self.options
         run = Run(self.model, guide, self.data, optim, loss, options.tolerance, options.callback)
         run.store = store
+        if self._held and isinstance(guide, DPYGuide) and not self.structure.gradient_sites:
+            run.slowing_gain = max(run.tolerance, BORDERS_SLOWING_GAIN * self.data.size)
         self.runs.append(run)
+        self._starts[run] = start
         return run
+
+    def _repeats(self, start: Labelling, run: Run) -> bool:
+        """Whether a start only takes back the specks that a run has added to its own.
+
+        Under observed borders it would lead to the same place again.
+        """
+        own = self._starts[run]
+        return self._held and isinstance(own, Labelling) and not start.simpler_than(own)
 
     def _centred(self, run: Run) -> Structure:
         with run.scope(), torch.no_grad():
@@ -89,7 +104,7 @@ class Search:
         size = max(self.data.size, 1000)  # small problems are cheap to see through
         schedule = DPY_PRUNING_SCHEDULE if isinstance(runs[0].guide, DPYGuide) else PRUNING_SCHEDULE
         level = not any(run.history for run in runs)  # a challenger needs time to catch up
-        if level and schedule is DPY_PRUNING_SCHEDULE and self.structure.images[0].borders:
+        if level and schedule is DPY_PRUNING_SCHEDULE and self._held:
             schedule = BORDERS_PRUNING_SCHEDULE
         for until, lead in (*schedule, (self.steps, 0.0)):
             for run in runs:

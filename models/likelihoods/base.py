@@ -149,7 +149,7 @@ class Blocks:
 
     def split(self, *tables: Tensor) -> Iterator[tuple[Any, ...]]:
         """Each likelihood, with its columns of each table."""
-        columns = (table.split(self.sizes, -1) if self.sizes else () for table in tables)
+        columns = (table.split_with_sizes(self.sizes, -1) if self.sizes else () for table in tables)
         return zip(self.likelihoods, *columns, strict=True)
 
     def expected_coefficients(self, natural: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dpyseg.models.distributions import draw_counts, log_multinomial_coefficient
 from dpyseg.models.likelihoods.base import ConjugateLikelihood
+from dpyseg.models.likelihoods.log_gamma import summed_log_gamma
 from dpyseg.preprocessing.checks import check_positive
 
 
@@ -80,7 +81,7 @@ class Appearance(_Counts):
         return natural.digamma() - natural.sum(-1, keepdim=True).digamma()
 
     def log_normaliser(self, natural: Tensor) -> Tensor:
-        return natural.lgamma().sum(-1) - natural.sum(-1).lgamma()
+        return summed_log_gamma(natural) - natural.sum(-1).lgamma()
 
     def draw_count(self, statistics: Tensor) -> Tensor:
         return statistics.sum(-1)

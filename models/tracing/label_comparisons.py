@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dpyseg.models.isolation import seeded
+from dpyseg.models.tracing.cuts import Cuts
 from dpyseg.models.tracing.dependencies import log_density
-from dpyseg.models.tracing.structure import Cuts, ImageStructure, Program, Site, Structure, retrace
+from dpyseg.models.tracing.structure import ImageStructure, Program, Site, Structure, retrace
 from dpyseg.preprocessing.data import Data
 
 #: Operations that only pick or rearrange the entries of their first argument.

@@ -23,9 +23,9 @@ from dpyseg.models.distributions import (
 from dpyseg.models.label_terms import IMPOSSIBLE
 from dpyseg.models.likelihoods.base import ConjugateLikelihood
 from dpyseg.models.likelihoods.observing import ClassConditional
+from dpyseg.models.tracing.cuts import Cuts
 from dpyseg.models.tracing.probing import probe
 from dpyseg.models.tracing.structure import (
-    Cuts,
     ImageStructure,
     Observation,
     Program,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from pyro import poutine
@@ -15,6 +15,7 @@ from torch.distributions import Distribution
 from dpyseg.models.basis import Basis
 from dpyseg.models.isolation import seeded
 from dpyseg.models.likelihoods.base import Blocks, ConjugateLikelihood
+from dpyseg.models.tracing.cuts import Cuts
 from dpyseg.preprocessing.corpus import Corpus
 from dpyseg.preprocessing.data import Data
 from dpyseg.preprocessing.exclusion import lazy_property
@@ -70,13 +71,6 @@ class Observation:
         return natural
 
 
-class Cuts(NamedTuple):
-    """Pairs of superpixels, and the nats that it costs to label each pair apart."""
-
-    ends: Tensor  #: (2, E)
-    costs: Tensor  #: (E,)
-
-
 @dataclass(frozen=True, eq=False)
 class ImageStructure:
     """The sites of one image."""
@@ -115,6 +109,11 @@ class ImageStructure:
         """(N, S): the evidence of all its observations, side by side."""
         nothing = self.labels.value.new_zeros(len(self.labels.value), 0, dtype=torch.float32)
         return torch.cat([nothing, *(each.evidence for each in self.observations)], 1)
+
+    @lazy_property
+    def constant(self) -> Tensor | float:
+        """The part of its observations' log density that no parameter touches."""
+        return sum(each.constant for each in self.observations)
 
     @lazy_property
     def uncut_borders(self) -> float:

@@ -1,6 +1,6 @@
 """Contours that need no training: steps in the values, measured against the noise around them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -19,7 +19,7 @@ BLUR = 1.2  # in pixels, which takes out about as much noise as halving the reso
 TRUSTED_SHARES = 0.78, 0.9
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Steps:
     """The slopes of an image of any number of planes. A slope over the noise is a contrast."""
 
@@ -36,7 +36,7 @@ class Steps:
         slopes, shown = _slopes(planes), True if inside is None else inside
         # Within four pixels of any step lies ground that only noise makes uneven. Texture has none.
         uneven = np.where(shown, ndimage.uniform_filter(slopes, 3), np.inf)
-        ground = ndimage.minimum_filter(uneven[::2, ::2], 5)
+        ground = _around(np.minimum, uneven[::2, ::2], 5)
         usual = ground[known].mean() if (known := np.isfinite(ground)).any() else 0.0
         noise = ndimage.uniform_filter(np.where(known, ground, usual), 7) + (usual + least_noise)
         return cls(planes, slopes, stretch(noise, slopes.shape), shown)
@@ -55,7 +55,8 @@ class Steps:
             if (coarse := cls.of(halved, least_noise, within)._plainness()) > 2 * trust:
                 blurred = ndimage.gaussian_filter(planes.astype(np.float32), BLUR, axes=(0, 1))
                 steps, trust = cls.of(blurred, least_noise / 2, inside), coarse
-        return replace(steps, trust=trust)
+        steps.trust = trust  # a copy would work out its contrasts and flats again
+        return steps
 
     @lazy_property
     def contrasts(self) -> np.ndarray:
@@ -63,7 +64,7 @@ class Steps:
 
     def _plainness(self) -> float:
         """As `trust`, at this scale."""
-        crests = (self.slopes > 0.8 * ndimage.maximum_filter(self.slopes, 5)) & self.inside
+        crests = (self.slopes > 0.8 * _around(np.maximum, self.slopes, 5)) & self.inside
         edges = crests & (self.contrasts > EDGE)
         plain = edges & (self.contrasts > PLAIN)
         clear, count = edges & (self.contrasts > CLEAR), max(int(edges.sum()), 1)
@@ -79,26 +80,30 @@ class Steps:
 
     def flats(self) -> np.ndarray:
         """(h, w): the areas that edges enclose, numbered from 1, and 0 on those edges."""
+        return self._flats
+
+    @lazy_property
+    def _flats(self) -> np.ndarray:
         flats = ndimage.label((self.contrasts < EDGE) & self.inside)[0]
         return flats * (np.bincount(flats.ravel()) >= LEAST_FLAT)[flats]
 
     @property
     def flanks(self) -> np.ndarray:
         """(h, w): whether a pixel lies on the side of an edge, however gently that slopes there."""
-        peaks = ndimage.maximum_filter(self.slopes, 7)
+        peaks = _around(np.maximum, self.slopes, 7)
         return (peaks > EDGE * self.noise) & (3 * self.slopes > peaks)
 
     def summits(self, flats: np.ndarray) -> np.ndarray:
         """(M, 2): the level tops of blurred things, which are too round to hold one of `flats`."""
-        level = self.slopes == ndimage.minimum_filter(self.slopes, 5)
-        level &= self.slopes < ndimage.maximum_filter(self.slopes, 9) / 2
-        return np.argwhere(level & (ndimage.maximum_filter(flats, 5) == 0) & self.inside)
+        level = self.slopes == _around(np.minimum, self.slopes, 5)
+        level &= self.slopes < _around(np.maximum, self.slopes, 9) / 2
+        return np.argwhere(level & (_around(np.maximum, flats, 5) == 0) & self.inside)
 
     def _between_flats(self) -> np.ndarray:
         """(h, w): whether two flat areas lie within four pixels."""
         flats = self.flats()
-        lowest = ndimage.minimum_filter(np.where(flats, flats, flats.max()), 9)
-        return ndimage.maximum_filter(flats, 9) > lowest
+        lowest = _around(np.minimum, np.where(flats, flats, flats.max()), 9)
+        return _around(np.maximum, flats, 9) > lowest
 
     def levels(self, graph: Graph) -> np.ndarray:
         """(N, D): the superpixels' means, in which the mixed pixels on a step count for little."""
@@ -118,12 +123,22 @@ class Steps:
         return odds / (1 + odds)
 
 
+def _around(extreme: np.ufunc, grid: np.ndarray, side: int) -> np.ndarray:
+    """(h, w): the `np.minimum` or `np.maximum` of a square about each pixel. SciPy's is slower."""
+    grid, width = np.pad(grid, side // 2, "edge"), 1
+    while shift := min(width, side - width):
+        grid = extreme(grid[shift:], grid[:-shift])
+        grid, width = extreme(grid[:, shift:], grid[:, :-shift]), width + shift
+    return grid
+
+
 def _slopes(planes: np.ndarray) -> np.ndarray:
     """(h, w): Sobel's gradient, in units for each pixel."""
     squares = np.zeros(planes.shape[:2], np.float32)
+    kind = np.int16 if planes.dtype == np.uint8 else np.float32  # which is as exact, and quicker
     for plane in np.moveaxis(planes, -1, 0):
-        padded = np.pad(plane.astype(np.float32), 1, "edge")
+        padded = np.pad(plane.astype(kind), 1, "edge")
         down, across = padded[2:] - padded[:-2], padded[:, 2:] - padded[:, :-2]
-        squares += np.square(down[:, :-2] + 2 * down[:, 1:-1] + down[:, 2:])
-        squares += np.square(across[:-2] + 2 * across[1:-1] + across[2:])
+        squares += np.square(down[:, :-2] + 2 * down[:, 1:-1] + down[:, 2:], dtype=np.float32)
+        squares += np.square(across[:-2] + 2 * across[1:-1] + across[2:], dtype=np.float32)
     return np.sqrt(squares) / 8

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dpyseg.preprocessing.compiling import compiled
 from dpyseg.preprocessing.graph import Graph
 from dpyseg.preprocessing.superpixels.regions import Regions, merge_pieces, merge_weakest
 
@@ -40,6 +41,29 @@ def connected_segments(
         regions.areas[kept] += least
     pieces = merge_pieces(regions, labels, least, int(most or len(graph)))
     return by_area(pieces, graph.areas)
+
+
+def linked_groups(links: np.ndarray, count: int) -> np.ndarray:
+    """(count,): the groups that (2, E) links make of some items, in the order of their first."""
+    return _linked_groups(np.ascontiguousarray(links.T, np.int64), count)
+
+
+@compiled()
+def _linked_groups(links: np.ndarray, count: int) -> np.ndarray:
+    """Union-find, in which an item's parent always comes before it."""
+    parents = np.arange(count)
+    for link in range(len(links)):
+        first, second = links[link, 0], links[link, 1]
+        while first != second:
+            first, second = max(first, second), min(first, second)
+            above = parents[first]
+            parents[first] = min(above, second)
+            first = second if above == first else above
+    groups, found = np.empty(count, np.int64), 0
+    for item in range(count):
+        groups[item] = found if parents[item] == item else groups[parents[item]]
+        found += parents[item] == item
+    return groups
 
 
 def by_area(labels: np.ndarray, areas: np.ndarray) -> np.ndarray:
