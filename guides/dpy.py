@@ -29,7 +29,10 @@ class DPYGuide(Guide):
         return (
             self.param(image.layers, "loc", lambda: zeros),
             self.param(
-                image.layers, "scale_tril", (zeros + 1).diag_embed, constraints.lower_cholesky
+                image.layers,
+                "scale_tril",
+                lambda: (zeros + 1).diag_embed(),
+                constraints.lower_cholesky,
             ),
         )
 

@@ -34,7 +34,7 @@ from dpyseg.models.tracing.structure import ImageStructure
 OPENING_SHARE = 0.004  # the share of superpixels that opens a layer by falling through all in use
 CLOSING_COUNT = 0.05  # the expected number of superpixels below which the last layers are closed
 LEAST_PAIRS = 900  # of draws per layer: a small image needs several for each superpixel
-JOINT_PAIRS = 3  # of draws of whole layers, where terms need several superpixels at once
+JOINT_PAIRS = 3  # the most of draws of whole layers, where terms need several superpixels at once
 NEGLIGIBLE = 1e-5  # a probability whose square, times all the costs of cuts, does not count
 LONGEST_STEP = 2.5  # of a layer's mean, in its own standard deviations
 
@@ -72,12 +72,11 @@ def dpy_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) ->
         whitened = (size * gradient[:, None] @ root).renorm(2, 0, LONGEST_STEP)
         new_loc[:used] = loc[:used] + (whitened @ root.mT)[:, 0]
         moves = [Assignment(loc, new_loc), Assignment(scale, new_scale, constraints.lower_cholesky)]
-        return RegionStep(
-            moves, F.pad(responsibilities * _in_use(responsibilities, spare > 0), (0, spare))
-        )
+        alive = _regions_in_use(responsibilities, spare > 0)
+        return RegionStep(moves, F.pad(responsibilities[:, :alive], (0, image.size - alive)))
 
     def conditionals() -> Tensor:
-        noise = torch.randn_like(loc.expand(JOINT_PAIRS, -1, -1))
+        noise = torch.randn_like(loc.expand(min(_pairs(len(design)), JOINT_PAIRS), -1, -1))
         draws = loc + (scale @ torch.cat([noise, -noise])[..., None])[..., 0]
         probs = _conditional(design @ draws[:, :used].mT, log_likelihood[:, : used + 1])
         if spare:  # which of the unused regions it is matters only where one may be chosen
@@ -89,6 +88,10 @@ def dpy_bound(guide: DPYGuide, image: ImageStructure, log_likelihood: Tensor) ->
     return RegionBound(terms, F.pad(responsibilities, (0, spare)), step, conditionals)
 
 
+def _pairs(superpixels: int) -> int:
+    return min(-(-LEAST_PAIRS // superpixels), 32)
+
+
 def _conditional(margins: Tensor, log_likelihood: Tensor) -> Tensor:
     """(..., N, K): q(label), given (..., N, K-1) margins."""
     logits = log_stick_weights(*log_probit(margins)) + log_likelihood
@@ -96,13 +99,12 @@ def _conditional(margins: Tensor, log_likelihood: Tensor) -> Tensor:
     return joint / joint.sum(-1, keepdim=True)
 
 
-def _in_use(responsibilities: Tensor, last_is_unused: bool) -> Tensor:
-    """False for the regions at the end that hold next to nothing, and so belong at their prior."""
-    beyond = tail_sums(responsibilities.sum(0))
-    alive = beyond >= CLOSING_COUNT
-    if last_is_unused:
-        alive[-1] &= beyond[-1] >= OPENING_SHARE * len(responsibilities)
-    return alive
+def _regions_in_use(responsibilities: Tensor, last_is_unused: bool) -> int:
+    """Those after them hold next to nothing, and so belong at their prior."""
+    beyond = tail_sums(responsibilities.sum(0)).tolist()
+    if last_is_unused and beyond[-1] < OPENING_SHARE * len(responsibilities):
+        beyond.pop()
+    return sum(count >= CLOSING_COUNT for count in beyond)
 
 
 def _last_region_has_a_category(guide: DPYGuide, image: ImageStructure) -> bool:
@@ -126,8 +128,7 @@ def layers_in_use(log_likelihood: Tensor) -> int:
 @torch.no_grad()
 def _expectations(mean: Tensor, spread: Tensor, log_likelihood: Tensor) -> tuple[Tensor, ...]:
     """-KL of the labels, q(label), and the bound's slopes by the margins' means and spreads."""
-    pairs = min(-(-LEAST_PAIRS // len(mean)), 32)
-    noise = torch.randn_like(mean.expand(pairs, -1, -1))
+    noise = torch.randn_like(mean.expand(_pairs(len(mean)), -1, -1))
     noise = torch.cat([noise, -noise])
     margins = torch.addcmul(mean, spread, noise)
     log_stop, log_pass = log_probit(margins)

@@ -70,7 +70,7 @@ class Evaluation:
             self.terms["appearance"] += (
                 total(log_density(site))
                 if site.observed
-                else -own.likelihood.divergence(naturals[site], own.prior)
+                else -own.likelihood.divergence(naturals[site], own.prior, self._coefficients[site])
             )
         if (sticks := structure.category_sticks) and not (local or sticks.observed):
             prior = prior_concentration(sticks)

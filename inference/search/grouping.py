@@ -124,7 +124,7 @@ class Evidence:
             if (own := fixed[alive]).max() >= 0:
                 gains[(own == own[:, None]) & (own >= 0)] = np.inf
                 gains[in_conflict(own, own[:, None])] = -np.inf
-            gains[np.tril_indices(len(alive))] = -np.inf
+            gains[np.tri(len(alive), dtype=bool)] = -np.inf
             if gains.max() <= 0 and len(alive) <= (most or len(alive)):
                 return np.unique(labels, return_inverse=True)[1]
             kept, gone = alive[[*divmod(int(gains.argmax()), len(alive))]]

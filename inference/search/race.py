@@ -31,9 +31,9 @@ PRUNING_SCHEDULE = ((5, 0.04), (9, 0.01))
 #: `DPYGuide` moves a whole layer at once, so it takes longer steps and shows its level sooner.
 DPY_PRUNING_SCHEDULE, DPY_STEP_SIZE = ((3, 0.04), (6, 0.005)), 0.7
 #: Observed borders hold the labels still, so that runs hardly ever overtake one another.
-BORDERS_PRUNING_SCHEDULE = ((1, 0.03), (2, 0.0))
+BORDERS_PRUNING_SCHEDULE = ((1, 0.015), (2, 0.0))
 #: They also leave only the layers to settle, which shorter steps do sooner from this gain down.
-BORDERS_SLOWING_GAIN = 0.01
+BORDERS_SLOWING_GAIN = 0.02
 STEPS = 300
 SIMPLIFICATIONS = 3
 FIRST_JUMP = 0.5  # in a kernel's setting, on the real line

@@ -10,6 +10,7 @@ from pyro.distributions import Independent
 from torch import Tensor
 
 from dpyseg.preprocessing.checks import make_plain
+from dpyseg.preprocessing.exclusion import lazy_property
 
 
 @dataclass(frozen=True)
@@ -127,17 +128,15 @@ class ConjugateLikelihood(Likelihood, ABC):
         natural = self.natural(**{name: getattr(base, name) for name in base.arg_constraints})
         return natural.expand(*prior.batch_shape, -1)
 
-    def divergence(self, natural: Tensor, prior: Tensor) -> Tensor:
-        """KL from rows of natural parameters to their prior, summed in float64."""
+    def divergence(self, natural: Tensor, prior: Tensor, expected: Tensor | None = None) -> Tensor:
+        """KL from rows of natural parameters to their prior, summed in float64.
+
+        `expected` saves working out their `expected_coefficients` again.
+        """
         shared = prior.ndim == 2 and prior.stride(0) == 0  # one row that a plate has expanded
-        count = kept = len(natural)
-        if shared and not natural.requires_grad:  # the unused classes at the end are all alike
-            unlike = (natural != natural[-1]).any(1).tolist()
-            kept = count + 1 - [*unlike[::-1], True].index(True)
-        q, p = natural[:kept].double(), (prior[:1] if shared else prior).double()
-        products = ((q - p) * self.expected_coefficients(q)).sum(-1)
-        rows = self.log_normaliser(p) - self.log_normaliser(q) + products
-        return rows.sum() + (count - kept) * rows[-1] if kept < count else rows.sum()
+        q, p = natural.double(), (prior[:1] if shared else prior).double()
+        products = (q - p) * (self.expected_coefficients(q) if expected is None else expected)
+        return (self.log_normaliser(p) - self.log_normaliser(q) + products.sum(-1)).sum()
 
 
 @dataclass(frozen=True)
@@ -152,10 +151,18 @@ class Blocks:
         columns = (table.split_with_sizes(self.sizes, -1) if self.sizes else () for table in tables)
         return zip(self.likelihoods, *columns, strict=True)
 
+    @lazy_property
+    def _alike(self) -> bool:
+        first = self.likelihoods[0]
+        return len(set(self.sizes)) == 1 and all(own == first for own in self.likelihoods)
+
     def expected_coefficients(self, natural: Tensor) -> Tensor:
         return torch.cat([own.expected_coefficients(x) for own, x in self.split(natural)], -1)
 
     def log_normaliser(self, natural: Tensor) -> Tensor:
+        if len(self.sizes) > 1 and self._alike:  # a search calls this often, so all go at once
+            side_by_side = natural.unflatten(-1, (len(self.sizes), self.sizes[0]))
+            return self.likelihoods[0].log_normaliser(side_by_side).sum(-1)
         zero = natural.new_zeros(natural.shape[:-1])
         return sum((own.log_normaliser(x) for own, x in self.split(natural)), zero)
 

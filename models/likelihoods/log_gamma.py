@@ -17,6 +17,7 @@ def summed_log_gamma(x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or x.requires_grad or not x.is_cpu or x.numel() < _MANY:
         return x.lgamma().sum(-1)
     z = x + 2
-    terms = z.log().sub_(1).mul_(z - 0.5).sub_(torch.addcmul(x, x, x).log_())
-    terms.add_(z.reciprocal().div_(30).add_(z).reciprocal_(), alpha=1 / 12)
+    terms, scratch = z.log().sub_(1), z - 0.5
+    terms.mul_(scratch).sub_(torch.addcmul(x, x, x, out=scratch).log_())
+    terms.addcdiv_(z, torch.addcmul(z.new_tensor(0.4), z, z, value=12, out=scratch))
     return terms.sum(-1) + x.shape[-1] * (math.log(2 * math.pi) - 1) / 2
