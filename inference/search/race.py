@@ -31,9 +31,11 @@ PRUNING_SCHEDULE = ((5, 0.04), (9, 0.01))
 #: `DPYGuide` moves a whole layer at once, so it takes longer steps and shows its level sooner.
 DPY_PRUNING_SCHEDULE, DPY_STEP_SIZE = ((3, 0.04), (6, 0.005)), 0.7
 #: Observed borders hold the labels still, so that runs hardly ever overtake one another.
-BORDERS_PRUNING_SCHEDULE = ((1, 0.015), (2, 0.0))
-#: They also leave only the layers to settle, which shorter steps do sooner from this gain down.
-BORDERS_SLOWING_GAIN = 0.02
+BORDERS_PRUNING_SCHEDULE = ((3, 0.01), (5, 0.0))
+#: With this many superpixels as well, the first two steps show which start is the best.
+MANY_SUPERPIXELS, HELD_PRUNING_SCHEDULE = 500, ((1, 0.015), (2, 0.0))
+#: Only the layers are then left to settle, which shorter steps do sooner from this gain down.
+HELD_SLOWING_GAIN = 0.02
 STEPS = 300
 SIMPLIFICATIONS = 3
 FIRST_JUMP = 0.5  # in a kernel's setting, on the real line
@@ -47,7 +49,8 @@ class Search:
         self.options, self.steps = options, options.steps or STEPS
         self.runs: list[Run] = []
         self._starts: dict[Run, Start] = {}
-        self._held = all(image.borders for image in structure.images)
+        self._borders = all(image.borders for image in structure.images)
+        self._held = self._borders and data.size >= MANY_SUPERPIXELS
 
     def best(self, guide: Guide, starts: list[Start], simplify: bool) -> Run:
         middle, shares = starts[len(starts) // 2], {}
@@ -83,7 +86,7 @@ class Search:
         run = Run(self.model, guide, self.data, optim, loss, options.tolerance, options.callback)
         run.store = store
         if self._held and isinstance(guide, DPYGuide) and not self.structure.gradient_sites:
-            run.slowing_gain = max(run.tolerance, BORDERS_SLOWING_GAIN * self.data.size)
+            run.slowing_gain = max(run.tolerance, HELD_SLOWING_GAIN * self.data.size)
         self.runs.append(run)
         self._starts[run] = start
         return run
@@ -104,8 +107,8 @@ class Search:
         size = max(self.data.size, 1000)  # small problems are cheap to see through
         schedule = DPY_PRUNING_SCHEDULE if isinstance(runs[0].guide, DPYGuide) else PRUNING_SCHEDULE
         level = not any(run.history for run in runs)  # a challenger needs time to catch up
-        if level and schedule is DPY_PRUNING_SCHEDULE and self._held:
-            schedule = BORDERS_PRUNING_SCHEDULE
+        if level and schedule is DPY_PRUNING_SCHEDULE and self._borders:
+            schedule = HELD_PRUNING_SCHEDULE if self._held else BORDERS_PRUNING_SCHEDULE
         for until, lead in (*schedule, (self.steps, 0.0)):
             for run in runs:
                 run.advance(min(until, self.steps))
