@@ -34,7 +34,7 @@ from dpyseg.models.tracing.dependencies import log_density
 from dpyseg.models.tracing.structure import ImageStructure, Structure
 
 #: The share of its old value that a message keeps. Under observed borders few labels are in doubt.
-DAMPING, BORDERS_DAMPING = 0.5, 0.3
+DAMPING, HELD_DAMPING = 0.5, 0.3
 
 # Keyed by the method that defines the family, so that a subclass which overrides it is not
 # mistaken for its parent.
@@ -167,9 +167,7 @@ class Evaluation:
         if image.random_terms:
             messages = messages + self._added.table(image, probs)
         if image.cuts:  # neighbours that all moved at once could swap labels for ever
-            messages = messages.lerp(
-                old.to(messages), BORDERS_DAMPING if image.borders else DAMPING
-            )
+            messages = messages.lerp(old.to(messages), HELD_DAMPING if image.held else DAMPING)
         return with_equal_tail(messages, counted)
 
     def _conjugate_steps(self, images: list[tuple[Tensor, Tensor | None]]) -> list[Assignment]:

@@ -11,6 +11,7 @@ from pyro.distributions import constraints
 from torch import Tensor
 from torch.distributions import transform_to
 
+from dpyseg.guides import DPYGuide
 from dpyseg.guides.hyperparameters import HyperparameterFactor
 from dpyseg.inference.bounds.newton import SPACINGS, newton_step
 from dpyseg.inference.bounds.terms import Assignment
@@ -21,6 +22,7 @@ CLIMBING_GAIN = 0.002  # per superpixel and SVI step, above which a step would s
 #: A step that gains fewer nats is the last, and leaves about a tenth as many. They double at each
 #: step, to outgrow any noise.
 LEARNED_GAIN, SAMPLED_GAIN = 0.0005, 1.5
+ESTIMATED_GAIN = 0.03  # the same where gains are noisy, for each root of the number of superpixels
 STALE_GAIN = 0.02  # per superpixel, by the other factors, after which they start again
 
 
@@ -79,7 +81,9 @@ class HyperparameterSteps:
                 Assignment(factor.scale_tril, root, constraints.lower_cholesky),
             ]
         self._learning = bool(names)
-        self.settled = gain < (LEARNED_GAIN if names else SAMPLED_GAIN) * 2**self._taken
+        noisy = trials.estimated and isinstance(guide, DPYGuide)
+        least = ESTIMATED_GAIN * trials.data.size**0.5 if noisy else LEARNED_GAIN
+        self.settled = gain < (least if names else SAMPLED_GAIN) * 2**self._taken
         self.settled_below, self._previous = self._stale + gain, self._previous + gain
         # A learned number is wanted more exactly, so the rest gets a step to catch up with it.
         self._wait, self._taken = int(self._learning), self._taken + 1

@@ -35,6 +35,7 @@ class Trials:
     structure: Structure
     local: bool
     stepping: bool
+    estimated: bool = False  #: whether any `gain` has had to be estimated from draws
 
     def evaluate(self, values: Values) -> tuple[Evaluation, Guide]:
         """The ELBO given these hyperparameters, and the guide as it is carried to them."""
@@ -60,6 +61,7 @@ class Trials:
         new = replace(new, images=images)
         guide = self.guide.carried(old, new)
         if guide.overrides or old.gradient_sites or any(i.random_terms for i in old.images):
+            self.estimated = True
             return gain + self._level(new, guide, values) - self._present_level
         return gain + log_priors(new) - log_priors(old)
 

@@ -116,7 +116,7 @@ def _layers(image: ImageStructure, members: Tensor) -> dict[str, Tensor]:
     loc = F.pad(mean[:, None], (0, basis.rank))
     scale = F.pad(spread[:, None], (0, basis.rank), value=1.0).diag_embed()
 
-    noise, firmness = basis.noise[:, None], HELD_GAP_PRECISION if image.borders else GAP_PRECISION
+    noise, firmness = basis.noise[:, None], HELD_GAP_PRECISION if image.held else GAP_PRECISION
     precision = layer_precisions(
         basis.design, firmness * noise * (stops + passes), torch.ones_like(mean[:used])
     )

@@ -32,13 +32,14 @@ PRUNING_SCHEDULE = ((5, 0.04), (9, 0.01))
 DPY_PRUNING_SCHEDULE, DPY_STEP_SIZE = ((3, 0.04), (6, 0.005)), 0.7
 #: Observed borders hold the labels still, so that runs hardly ever overtake one another.
 BORDERS_PRUNING_SCHEDULE = ((3, 0.01), (5, 0.0))
-#: With this many superpixels as well, the first two steps show which start is the best.
-MANY_SUPERPIXELS, HELD_PRUNING_SCHEDULE = 500, ((1, 0.015), (2, 0.0))
+#: With many superpixels as well, the first two steps show which start is the best.
+HELD_PRUNING_SCHEDULE = ((1, 0.015), (2, 0.0))
 #: Only the layers are then left to settle, which shorter steps do sooner from this gain down.
 HELD_SLOWING_GAIN = 0.02
 STEPS = 300
 SIMPLIFICATIONS = 3
 FIRST_JUMP = 0.5  # in a kernel's setting, on the real line
+LEVEL_NOISE = 0.1  # nats between two runs in one mode, for each root of the number of superpixels
 
 
 class Search:
@@ -49,8 +50,8 @@ class Search:
         self.options, self.steps = options, options.steps or STEPS
         self.runs: list[Run] = []
         self._starts: dict[Run, Start] = {}
-        self._borders = all(image.borders for image in structure.images)
-        self._held = self._borders and data.size >= MANY_SUPERPIXELS
+        self._noise = LEVEL_NOISE * data.size**0.5
+        self._held = all(image.held for image in structure.images)
 
     def best(self, guide: Guide, starts: list[Start], simplify: bool) -> Run:
         middle, shares = starts[len(starts) // 2], {}
@@ -60,8 +61,9 @@ class Search:
         winner = self._race([self._run(guide, start, store=store_of(shares)) for start in starts])
         if self.structure.learned_numbers and len(starts) > 1 and winner.converged:
             # The first race was judged at the initial values, which should not decide the result.
-            rival = self._race([self._challenger(winner, start) for start in starts])
-            winner = self._race([winner, rival])
+            rivals = self._leaders([self._challenger(winner, start) for start in starts])
+            if not (self._held and self._starts[rivals[0]] is self._starts[winner]):
+                winner = self._race([winner, self._finished(rivals)])
         if len(starts) > 1 and winner.converged:
             winner = self._recombine(winner)
         for _ in range(SIMPLIFICATIONS if simplify and winner.converged else 0):
@@ -104,17 +106,27 @@ class Search:
             return run.guide.centred(self.data, self.structure)
 
     def _race(self, runs: list[Run]) -> Run:
+        return self._finished(self._leaders(runs))
+
+    def _finished(self, runs: list[Run]) -> Run:
+        """The best of some runs, once all have converged."""
+        for run in runs:
+            run.advance(self.steps)
+        return max(runs, key=lambda run: run.level)
+
+    def _leaders(self, runs: list[Run]) -> list[Run]:
+        """The runs that are left when the poor ones have been dropped."""
         size = max(self.data.size, 1000)  # small problems are cheap to see through
         schedule = DPY_PRUNING_SCHEDULE if isinstance(runs[0].guide, DPYGuide) else PRUNING_SCHEDULE
         level = not any(run.history for run in runs)  # a challenger needs time to catch up
-        if level and schedule is DPY_PRUNING_SCHEDULE and self._borders:
+        if level and schedule is DPY_PRUNING_SCHEDULE and self.structure.images[0].borders:
             schedule = HELD_PRUNING_SCHEDULE if self._held else BORDERS_PRUNING_SCHEDULE
-        for until, lead in (*schedule, (self.steps, 0.0)):
+        for until, lead in schedule:
             for run in runs:
                 run.advance(min(until, self.steps))
             best = max(run.level for run in runs)
             runs = [run for run in runs if run.level >= best - lead * size]
-        return runs[0]
+        return runs
 
     def _move_categories(self, winner: Run) -> Run:
         """Try merging, deleting and splitting categories, while the regions stay as they are."""
@@ -140,9 +152,7 @@ class Search:
 
     def _recombine(self, winner: Run) -> Run:
         if start := recombined(winner, self.runs, self.structure):
-            challenger = self._challenger(winner, start)
-            challenger.advance(self.steps)
-            return max(winner, challenger, key=lambda run: run.level)
+            return self._finished([winner, self._challenger(winner, start)])
         return winner
 
     def _kernel_settings(self, run: Run) -> list[str]:
@@ -161,16 +171,17 @@ class Search:
 
         Sharp borders hold such a setting where it is, even against Newton's steps.
         """
-        shift, misses = FIRST_JUMP, 0
-        while misses < 4 and winner.converged:
+        shift, losses = FIRST_JUMP, list[float]()
+        while len(losses) < 4 and winner.converged:
             found = Labelling.likeliest(*beliefs(winner, self.structure))
-            challenger = self._challenger(winner, found, {name: shift})
-            challenger.advance(self.steps)
-            if challenger.level > winner.level:
-                winner = challenger
-            else:
-                misses += 1
-                shift *= -1 if misses % 2 else -0.4
+            challenger = self._finished([self._challenger(winner, found, {name: shift})])
+            if (loss := winner.level - challenger.level) < -self._noise:
+                winner, losses = challenger, losses[: len(losses) // 2 * 2]
+                continue
+            losses.append(loss)
+            if len(losses) == 2 and _gain_between(*losses) < self._noise:
+                break
+            shift *= -1 if len(losses) % 2 else -0.4
         return winner
 
     def _challenger(self, winner: Run, start: Start, shifts: Mapping[str, float] = {}) -> Run:
@@ -189,7 +200,7 @@ class Search:
         run = self._run(winner.guide, start, kept, {"params": learned, "constraints": rules})
         assert isinstance(run.optim, NaturalGradient)
         # They move again only if this run takes the lead.
-        run.optim.hyperparameters.settled_below = winner.level
+        run.optim.hyperparameters.settled_below = winner.level + self._noise
         return run
 
 
@@ -202,6 +213,13 @@ def started(
     scratch: Any = {part: dict(entries) for part, entries in store.items()}
     with pyro.get_param_store().scope(scratch):
         return believing(guide, data, start, kept)
+
+
+def _gain_between(first: float, second: float) -> float:
+    """The most that a parabola gains between two equal and opposite jumps, given what they lose."""
+    if 2 * (first + second) <= abs(first - second):  # its peak does not lie between them
+        return -min(first, second)
+    return (first - second) ** 2 / (8 * (first + second))
 
 
 def _shares_all_appearances(structure: Structure) -> bool:

@@ -24,6 +24,7 @@ from dpyseg.preprocessing.exclusion import lazy_property
 Program = Callable[[Any], Any]
 
 MOST_HYPERPARAMETERS = 8  # a step on them costs about the square of their number in ELBOs
+MANY_SUPERPIXELS = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +99,11 @@ class ImageStructure:
     def basis(self) -> Basis | None:
         explicit: Any = self.layers and getattr(self.layers.prior, "basis", None)
         return getattr(self.labels.prior, "basis", explicit)
+
+    @property
+    def held(self) -> bool:
+        """Whether it has so many observed borders that a fit hardly moves its labels."""
+        return self.borders is not None and len(self.labels.value) >= MANY_SUPERPIXELS
 
     @property
     def has_label_terms(self) -> bool:
