@@ -56,7 +56,8 @@ class Graph:
                 f"{len(areas):,} superpixels; the limits are 1 and {MAX_SUPERPIXELS:,}"
             )
         index[inside] = flat
-        places = np.broadcast_arrays(*(x + 0.5 for x in np.indices(index.shape, sparse=True)))
+        rows, columns = (np.arange(side) + 0.5 for side in index.shape)
+        places = np.broadcast_arrays(rows[:, None], columns)
         sums = [np.bincount(flat, axis[inside]) for axis in places]
         centres = np.stack(sums, axis=1) / areas[:, None] / np.sqrt(index.size)
         return cls(index.astype(np.int32), areas, centres, *_borders(index, contours, len(areas)))
