@@ -73,6 +73,11 @@ class Preset:
         check_count("tiled_above", self.tiled_above, MOST_WORKING, least=64)
         check_count("tile", self.tile, math.isqrt(MOST_WORKING), least=32)
 
+    @property
+    def whole_size(self) -> int:
+        """The working size of an image that is not cut into tiles."""
+        return min(self.working_size or MOST_WORKING, MOST_WORKING)
+
     def changed(self, **settings: Any) -> Self:
         """A copy with other settings. `detail` is the model's, and "full" is a `working_size`."""
         if isinstance(size := settings.get("working_size"), str) and size == "full":

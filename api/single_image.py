@@ -22,7 +22,6 @@ from dpyseg.preprocessing.checks import check_device
 from dpyseg.preprocessing.images.reading import Pixels
 from dpyseg.preprocessing.marks import Marks
 from dpyseg.preprocessing.pipeline import counted
-from dpyseg.preprocessing.vocabulary import MOST_WORKING
 
 #: Superpixels times layers, up to which a truncation grows. Beyond that, like things share a layer.
 MOST_WORK = 100_000
@@ -42,8 +41,8 @@ def segment_whole(
     device: str | torch.device | None = None,
     seed: int = 0,
 ) -> Segmentation:
-    """As `segment`, at a working size of at most `MOST_WORKING`."""
-    size = min(preset.working_size or MOST_WORKING, MOST_WORKING)
+    """As `segment`, without tiles."""
+    size = preset.whole_size
     with serial_blas():
         picture = Picture.read(pixels, size)
         data = counted(

@@ -7,6 +7,8 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 DISTANCES_AT_ONCE = 2**16  # which stay in the processor's cache
+#: From so many seeds among at most so many points, one product of all pairs is far quicker.
+MANY_SEEDS, MOST_PAIRED = 512, 8192
 
 
 def kmeans(points: np.ndarray, count: int, rng: np.random.Generator, steps: int = 10) -> np.ndarray:
@@ -27,13 +29,29 @@ def kmeans(points: np.ndarray, count: int, rng: np.random.Generator, steps: int 
 def _seeds(points: np.ndarray, count: int, rng: np.random.Generator) -> list[int]:
     """The points that k-means++ picks. SciPy's is quadratic, and fails once no point is left."""
     chosen, distances = [int(rng.integers(len(points)))], np.full(len(points), np.inf)
+    paired = count >= MANY_SEEDS and len(points) <= MOST_PAIRED
+    pairs = _squared_distances(points) if paired else None
     while len(chosen) < count:
-        distances = np.minimum(distances, cdist(points[chosen[-1:]], points, "sqeuclidean")[0])
+        last = chosen[-1:]
+        new = cdist(points[last], points, "sqeuclidean") if pairs is None else pairs[last]
+        distances = np.minimum(distances, new[0])
         if distances.max() < 1e-10:
             break
         cumulative = distances.cumsum()
         chosen.append(int(cumulative.searchsorted(rng.random() * cumulative[-1])))
     return chosen
+
+
+def _squared_distances(points: np.ndarray) -> np.ndarray:
+    """(M, M), in which those that are only rounding are 0."""
+    centred = points - points.mean(0)
+    table = centred @ centred.T
+    squares = table.diagonal().copy()
+    table *= -2
+    table += squares
+    table += squares[:, None]
+    table[table < 1e-12 * squares.max()] = 0
+    return table
 
 
 def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:

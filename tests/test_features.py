@@ -13,10 +13,8 @@ from sklearn.pipeline import make_pipeline
 import dpyseg
 from dpyseg import plots
 from dpyseg.api.cli.main import main
-from dpyseg.inference.rlda.starts import KMEANS_STEPS, _centres
 from dpyseg.models import DPY
 from dpyseg.preprocessing import Corpus, DenseSIFT, Watershed
-from dpyseg.preprocessing.clustering import kmeans
 
 
 def stripes(angle, seed=0, shape=(72, 96)):
@@ -95,15 +93,6 @@ def test_descriptors_give_the_features_of_their_image(extractor):
     for wrong in (grid[:3], grid.flatten(2), grid[0, 0, 0]):
         with pytest.raises(ValueError, match="descriptors must be"):
             extractor.from_descriptors(wrong)
-
-
-@pytest.mark.parametrize("distinct", [200, 5])
-def test_the_first_topics_are_the_centres_of_kmeans(distinct):
-    rows = np.random.default_rng(0).dirichlet(np.ones(20), distinct) ** 0.5
-    points = np.resize(rows, (200, 20)).astype(np.float32)
-    expected = kmeans(points, 12, np.random.default_rng(1), KMEANS_STEPS)
-    found = _centres(torch.from_numpy(points), 12, np.random.default_rng(1))
-    assert found.numpy() == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_commands_give_the_features_of_python(tmp_path, capsys):

@@ -13,7 +13,8 @@ from dpyseg.inference.search.collapsed import Collapsed
 from dpyseg.models import DPY
 from dpyseg.models.likelihoods.log_gamma import summed_log_gamma
 from dpyseg.models.tracing.reading import structure_of
-from dpyseg.preprocessing.clustering import nearest
+from dpyseg.preprocessing import clustering
+from dpyseg.preprocessing.clustering import kmeans, nearest
 from dpyseg.preprocessing.contours.steps import _around
 from dpyseg.preprocessing.superpixels.merging import linked_groups
 
@@ -49,3 +50,12 @@ def test_scores_that_are_kept_through_a_merge_are_those_worked_out_afresh(photo_
     for _ in range(4):
         regions = regions._across(regions._chosen(regions._gains()))
         np.testing.assert_allclose(regions._gains(), replace(regions)._gains(), atol=0.02)
+
+
+@pytest.mark.parametrize("distinct", [200, 5, 1])
+def test_seeds_from_the_table_of_pairs_are_the_usual_ones(distinct, monkeypatch):
+    points = np.resize(1e4 * np.random.default_rng(0).normal(3, size=(distinct, 20)), (200, 20))
+    expected = kmeans(points, 12, np.random.default_rng(1))
+    monkeypatch.setattr(clustering, "MANY_SEEDS", 2)
+    monkeypatch.delattr(clustering, "cdist")
+    np.testing.assert_array_equal(kmeans(points, 12, np.random.default_rng(1)), expected)

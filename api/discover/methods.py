@@ -17,7 +17,7 @@ from dpyseg.preprocessing import (
     Watershed,
 )
 from dpyseg.preprocessing.images.windows import open_scene
-from dpyseg.preprocessing.vocabulary import MOST_WORKING, check_methods
+from dpyseg.preprocessing.vocabulary import check_methods
 
 SUPERPIXEL_COUNT = 500  # in a photograph
 WORDS = (8, 16, 32)
@@ -64,7 +64,7 @@ def chosen_methods(
     else:
         usual = FEATURES if isinstance(method, Watershed) else FEATURES[:2]  # no weights
         features = (*(beside_added if added else usual), *added, Palette())
-    return Methods(method, features, min(preset.working_size or MOST_WORKING, MOST_WORKING))
+    return Methods(method, features, preset.whole_size)
 
 
 def _mostly_spectral(items: Sequence[NamedImage]) -> bool:

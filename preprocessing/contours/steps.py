@@ -78,12 +78,9 @@ class Steps:
         heights = np.log1p(np.square(self.contrasts / EDGE))
         return heights / max(heights.max(), HIGHEST)
 
+    @lazy_property
     def flats(self) -> np.ndarray:
         """(h, w): the areas that edges enclose, numbered from 1, and 0 on those edges."""
-        return self._flats
-
-    @lazy_property
-    def _flats(self) -> np.ndarray:
         flats = ndimage.label((self.contrasts < EDGE) & self.inside)[0]
         return flats * (np.bincount(flats.ravel()) >= LEAST_FLAT)[flats]
 
@@ -101,7 +98,7 @@ class Steps:
 
     def _between_flats(self) -> np.ndarray:
         """(h, w): whether two flat areas lie within four pixels."""
-        flats = self.flats()
+        flats = self.flats
         lowest = _around(np.minimum, np.where(flats, flats, flats.max()), 9)
         return _around(np.maximum, flats, 9) > lowest
 

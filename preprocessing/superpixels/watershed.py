@@ -50,7 +50,7 @@ class Watershed(Superpixels):
 
 def basins_of(steps: Steps, relief: np.ndarray, count: int) -> np.ndarray:
     """As `flood`, with a basin in each flat area, and borders that lie exactly on the steps."""
-    flats, seeds = steps.flats(), _grid_seeds(relief, count)
+    flats, seeds = steps.flats, _grid_seeds(relief, count)
     spacing, extra = (relief.size / len(seeds)) ** 0.5, []
     # A seed on a blurred edge would make a ring of it.
     if steps.trust and (level := flats * ~steps.flanks).any():
