@@ -8,7 +8,6 @@ from dpyseg.api.discover.cache import NamedImage
 from dpyseg.api.presets import Preset, chosen_preset
 from dpyseg.preprocessing import (
     Colour,
-    Embedding,
     Feature,
     ImageError,
     Palette,
@@ -21,7 +20,7 @@ from dpyseg.preprocessing.vocabulary import check_methods
 
 SUPERPIXEL_COUNT = 500  # in a photograph
 WORDS = (8, 16, 32)
-FEATURES = (Colour(WORDS), Pattern(WORDS), Embedding(WORDS))
+WITHOUT_WEIGHTS = (Colour(WORDS), Pattern(WORDS))  # beside superpixels that need no network
 VOTERS = 5  # the images whose kind decides the default preset
 
 
@@ -52,17 +51,18 @@ def chosen_methods(
     features: Sequence[Feature] | None,
     added: Sequence[Feature],
     beside_added: Sequence[Feature],
+    usual: Sequence[Feature],
 ) -> Methods:
     """The features that are given, or else the preset's, with those `added` by a transformer.
 
-    Beside those, photographs need only the features `beside_added`.
+    Photographs have the `usual` features, or beside a transformer's only those `beside_added`.
     """
     method = preset.superpixels
     check_methods(method, features)
     if (features := preset.shared_features if features is None else features) is not None:
         features = (*features, *added)
     else:
-        usual = FEATURES if isinstance(method, Watershed) else FEATURES[:2]  # no weights
+        usual = usual if isinstance(method, Watershed) else WITHOUT_WEIGHTS
         features = (*(beside_added if added else usual), *added, Palette())
     return Methods(method, features, preset.whole_size)
 

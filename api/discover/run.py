@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from dpyseg.api.discover import tasks
 from dpyseg.api.discover.cache import NamedImage
-from dpyseg.api.discover.methods import chosen_methods, collection_preset
+from dpyseg.api.discover.methods import WORDS, chosen_methods, collection_preset
 from dpyseg.api.discover.result import Discovery
 from dpyseg.api.discover.session import session
 from dpyseg.api.files.finding import named_images
@@ -25,6 +25,9 @@ from dpyseg.models.base import MAX_TRUNCATION
 from dpyseg.models.hierarchical import HierarchicalModel
 from dpyseg.models.kernels.contours import ContourKernel
 from dpyseg.preprocessing import (
+    Colour,
+    Content,
+    Embedding,
     Feature,
     Superpixels,
 )
@@ -51,6 +54,9 @@ PALETTE_APPEARANCE = Appearance(concentration=0.1, adaptation=0.0)
 #: like the ground around it, and like small things of any other kind.
 PALETTE_WEIGHT = 4.0
 DISTINCT_BANDS = 12
+FEATURES = (Content(), Colour(WORDS), Embedding(WORDS))
+#: Beside words that say what things are, other histograms only help, and count for less.
+MINOR_WEIGHTS = {"content": {"colour": 0.6, "embedding": 0.3}, "pretrained": {"colour": 0.3}}
 
 Images = ImageSource | Iterable[ImageSource] | Mapping[str, ImageSource]
 
@@ -91,8 +97,8 @@ def discover(
         As for `segment`. The preset gives the superpixels and its `shared_features`. No image is
         cut into tiles, so the working size is at most 1,024² pixels.
     superpixels, features, pretrained
-        As for `preprocess`. The features of photographs are colour, pattern and embedding, or with
-        `pretrained` its words alone. A `Palette` joins them if small things plainly stand out.
+        As for `preprocess`. The features of photographs are content, colour and embedding, or with
+        `pretrained` its words and colour. A `Palette` joins them if small things plainly stand out.
     out
         A folder for label images, the table of cover, the report, the saved model, and the cache
         from which a run that was killed resumes. Without it, a temporary folder holds the cache.
@@ -134,9 +140,10 @@ def discover(
         check_count(name, value, 10**6)
     path = None if out is None else Path(out).absolute()
     items = [NamedImage(*named) for named in named_images(images, path).items()]
-    added = pretrained_features(pretrained)  # beside which any others only blur the categories
     chosen = collection_preset(items, preset, working_size, superpixels)
-    methods = chosen_methods(chosen, features, added, ())
+    methods = chosen_methods(
+        chosen, features, pretrained_features(pretrained), [Colour(WORDS)], FEATURES
+    )
     if isinstance(model, str) and chosen.shared_features is not None:
         declared = _with_borders(declared, chosen.model.borders)
     given = {} if names is None else category_names(names, MAX_TRUNCATION)
@@ -149,7 +156,8 @@ def discover(
         run.begin(request)
         scenes = stages.scenes(items, methods)
         list(stages.each("Preprocessing", partial(tasks.prepare, scenes), stages.usable(items)))
-        declared = _with_band_weight(_with_palette(declared, scenes.vocabulary), scenes.vocabulary)
+        for adapted in (_with_palette, _with_band_weight, _with_minor_weights):
+            declared = adapted(declared, scenes.vocabulary)
         state = stages.train(items, scenes, declared, schedule)
         collection = Collection(declared, scenes.vocabulary, state.shared, seed)
         collection = collection.named(names) if names is not None else collection
@@ -185,6 +193,14 @@ def _with_band_weight(model: HierarchicalModel, vocabulary: Vocabulary) -> Hiera
     if (bands := vocabulary.columns("values").get(MEAN_SPECTRUM, 0)) <= DISTINCT_BANDS:
         return model
     weights = {MEAN_SPECTRUM: DISTINCT_BANDS / bands} | dict(model.feature_weights)
+    return replace(model, feature_weights=weights)
+
+
+def _with_minor_weights(model: HierarchicalModel, vocabulary: Vocabulary) -> HierarchicalModel:
+    """The model's own weights come first."""
+    weights = dict(model.feature_weights)
+    for name in model.histograms or vocabulary.centres:
+        weights = MINOR_WEIGHTS.get(name, {}) | weights
     return replace(model, feature_weights=weights)
 
 

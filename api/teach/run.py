@@ -34,7 +34,16 @@ from dpyseg.inference.classes import (
 from dpyseg.inference.minibatch.global_step import SAMPLE_IMAGES
 from dpyseg.models import TaughtClasses
 from dpyseg.models.isolation import single_threaded
-from dpyseg.preprocessing import Colour, Feature, ImageError, Mean, Superpixels, Watershed
+from dpyseg.preprocessing import (
+    Colour,
+    Embedding,
+    Feature,
+    ImageError,
+    Mean,
+    Pattern,
+    Superpixels,
+    Watershed,
+)
 from dpyseg.preprocessing.checks import check_count, check_seed
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL
 from dpyseg.preprocessing.pretrained import pretrained_features
@@ -50,6 +59,7 @@ PRETRAINED_MODEL = TaughtClasses(
     stretch=10.0,
     temperature=1.3,
 )
+FEATURES = (Colour(WORDS), Pattern(WORDS), Embedding(WORDS))
 SUGGESTIONS = 5
 
 
@@ -120,7 +130,8 @@ def teach(
     items, legend = marked_images(images, markers, names, path)
     means = [*map(Mean, pretrained_features(pretrained))]
     chosen = collection_preset(items, preset, working_size, superpixels)
-    methods = _guided(chosen_methods(chosen, features, means, [Colour(WORDS)]), pretrained)
+    methods = chosen_methods(chosen, features, means, [Colour(WORDS)], FEATURES)
+    methods = _guided(methods, pretrained)
     if usual and chosen.shared_features is not None:
         # Other contours have other densities, and only in photographs does context help.
         regions = replace(model.regions, borders=chosen.model.borders)
