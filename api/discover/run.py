@@ -141,9 +141,8 @@ def discover(
     path = None if out is None else Path(out).absolute()
     items = [NamedImage(*named) for named in named_images(images, path).items()]
     chosen = collection_preset(items, preset, working_size, superpixels)
-    methods = chosen_methods(
-        chosen, features, pretrained_features(pretrained), [Colour(WORDS)], FEATURES
-    )
+    added = pretrained_features(pretrained)
+    methods = chosen_methods(chosen, features, added, [Colour(WORDS)], FEATURES)
     if isinstance(model, str) and chosen.shared_features is not None:
         declared = _with_borders(declared, chosen.model.borders)
     given = {} if names is None else category_names(names, MAX_TRUNCATION)
