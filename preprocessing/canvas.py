@@ -44,7 +44,7 @@ class Canvas:
     def of(cls, picture: Picture, guided: bool = False) -> Canvas:
         """`guided` says whether DINOv2-small has seen the picture."""
         tokens = picture.patch_features(DEFAULT_MODEL, GUIDE_PATCHES) if guided else None
-        contours, embedding, _ = _maps(picture, tokens)
+        contours, embedding = _maps(picture, tokens)
         if picture.spectral:  # the network sees only three mixtures of the bands
             steps = steps_of(picture)
             graph = Graph.from_superpixels(basins_of(steps, steps.relief, SUPERPIXELS), contours)
@@ -81,7 +81,7 @@ def _maps(picture: Picture, tokens: Tensor | None) -> Maps:
         return picture.maps(tokens is not None)
     size = round(zoom * image.width), round(zoom * image.height)
     enlarged = np.asarray(image.resize(size, Image.Resampling.BICUBIC))
-    contours, embedding, _ = predict(enlarged, picture.network, tokens)
+    contours, embedding = predict(enlarged, tokens)
     shrunk = Image.fromarray(contours).resize(image.size, Image.Resampling.BILINEAR)
     return Maps(np.asarray(shrunk).clip(0, 1), embedding)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
-import torch
 from scipy.ndimage import gaussian_filter
 from skimage.color import rgb2hsv, rgb2lab
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch.nn import functional as F
 
 from dpyseg.preprocessing.checks import check_count, make_plain
 from dpyseg.preprocessing.components import steps_of
+from dpyseg.preprocessing.contours.maps import content
 from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.filters import ORIENTED, brightness, filter_responses
 from dpyseg.preprocessing.images.picture import Picture
@@ -112,13 +112,13 @@ class Embedding(Feature):
 
 @dataclass(frozen=True)
 class Content(Feature):
-    """What the contour network takes things for, in imitation of DINOv2, with no download."""
+    """What the context network takes things for, in imitation of DINOv2, with no download."""
 
     words: int | tuple[int, ...] = KINDS
 
     @exclusive()
     def describe(self, picture: Picture) -> np.ndarray:
-        return directions(torch.from_numpy(picture.maps().content).permute(2, 0, 1))
+        return directions(content(picture.rgb))
 
 
 def directions(patches: Tensor) -> np.ndarray:

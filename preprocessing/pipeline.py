@@ -1,7 +1,6 @@
 """From images to the data that models observe."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -116,8 +115,6 @@ def scene_of(
     marks: Marks | None = None,
 ) -> Scene:
     """No superpixel has `marks` of two ids. `grids` saves describing the picture again."""
-    if picture.network != vocabulary.network:
-        picture = replace(picture, network=vocabulary.network)
     graph = picture.masked(vocabulary.superpixels(picture))
     grids = grids or describe(vocabulary.features, picture)
     check_lengths(vocabulary.centres, grids, picture.name)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from dpyseg.preprocessing.clustering import kmeans, nearest
-from dpyseg.preprocessing.contours.maps import LATEST
 from dpyseg.preprocessing.exclusion import exclusive
 from dpyseg.preprocessing.features import MEAN_SPECTRUM, Feature
 from dpyseg.preprocessing.graph import Graph
@@ -69,7 +68,6 @@ class Vocabulary:
     #: For each feature, the (V, D) descriptors that its words stand for. V is 0 if it is averaged.
     centres: Mapping[str, np.ndarray] = field(repr=False)
     working_size: int = WORKING_PIXELS  #: the pixels to which a larger image is shrunk
-    network: int = LATEST  #: the number of the contour network whose outputs the words stand for
 
     @classmethod
     @exclusive()

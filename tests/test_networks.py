@@ -1,6 +1,6 @@
-"""The shipped networks, and the saved words that belong to one of them."""
+"""The shipped networks, and the saved words that belong to them."""
 
-from dataclasses import dataclass, replace
+import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +13,9 @@ from scipy import ndimage
 import dpyseg
 from dpyseg.api.files.archive import read_archive, write_archive
 from dpyseg.api.files.damage import FormatError
-from dpyseg.preprocessing import Content, Embedding, Feature, Picture, Watershed
+from dpyseg.preprocessing import Content, Picture
 from dpyseg.preprocessing.contours.context import Context
-from dpyseg.preprocessing.contours.maps import FIRST, LATEST, NETWORKS, predict
+from dpyseg.preprocessing.contours.maps import WEIGHTS, content, predict
 from dpyseg.preprocessing.contours.network import ContourNetwork, GuidedDecoder
 
 RELEASED = Path(__file__).parent / "released/format-1"
@@ -29,10 +29,15 @@ def test_the_weights_are_small_plain_arrays():
             assert all(np.isfinite(arrays[name]).all() for name in arrays)
 
 
-@pytest.mark.parametrize("network", NETWORKS)
-def test_contours_lie_on_the_true_borders(network):
+def test_the_weights_are_those_that_saved_files_name():
+    files = [ContourNetwork.weights, GuidedDecoder.weights, Context.weights]
+    digests = [hashlib.sha256(file.read_bytes()).hexdigest()[:12] for file in files]
+    assert (WEIGHTS, digests) == (1, ["1693bcab26a2", "9a0c6361773a", "80234f83b5fd"])
+
+
+def test_contours_lie_on_the_true_borders():
     pixels, truth = layered_picture()
-    contours = replace(Picture.read(pixels), network=network).contours
+    contours = Picture.read(pixels).contours
     spread = ndimage.maximum_filter(truth, 2) != ndimage.minimum_filter(truth, 2)
     assert contours[spread].mean() > 0.5
     assert contours[~ndimage.binary_dilation(spread, iterations=4)].mean() < 0.02
@@ -45,7 +50,7 @@ def test_the_maps_span_the_image_and_are_the_same_on_any_number_of_threads(shape
     try:
         for count in (1, 2, 3):
             torch.set_num_threads(count)
-            found.append(predict(rgb, LATEST))
+            found.append([*predict(rgb), content(rgb).permute(1, 2, 0).numpy()])
     finally:
         torch.set_num_threads(threads)
     np.testing.assert_equal(found[1:], found[:2])
@@ -54,44 +59,21 @@ def test_the_maps_span_the_image_and_are_the_same_on_any_number_of_threads(shape
 
 
 def test_content_is_alike_for_one_material_in_any_light():
-    def content(grey):
+    def described(grey):
         return Content().describe(Picture.read(grey)).mean((0, 1))
 
     materials = [skimage.data.grass(), skimage.data.brick(), skimage.data.text()]
-    here = np.stack([content(x[:160, :160]) for x in materials])
-    there = np.stack([content(x[-160:, -160:] // 3 * 2) for x in materials])
+    here = np.stack([described(x[:160, :160]) for x in materials])
+    there = np.stack([described(x[-160:, -160:] // 3 * 2) for x in materials])
     distances = np.linalg.norm(here[:, None] - there, axis=-1)
     assert distances.argmin(0).tolist() == distances.argmin(1).tolist() == [0, 1, 2]
 
 
-@dataclass(frozen=True)
-class Own(Feature):
-    def describe(self, picture):
-        return picture.embedding
-
-
-def test_a_vocabulary_is_counted_with_its_own_network_even_by_a_users_feature(photo):
-    new = dpyseg.preprocess(photo, superpixels=Watershed(50), features=[Embedding(), Own()])
-    centres = dict.fromkeys(("embedding", "own"), new.vocabulary.centres["embedding"])
-    vocabulary = replace(new.vocabulary, centres=centres, network=FIRST)
-    old = dpyseg.preprocess(photo, vocabulary=vocabulary)[0]
-    assert new.vocabulary.network == LATEST
-    assert old.counts["own"].equal(old.counts["embedding"])
-    assert not np.array_equal(old.graph.contours, new[0].graph.contours)
-    contours = predict(old.rgb, FIRST).contours
-    np.testing.assert_allclose(old.graph.contours, old.graph.along_borders(contours), atol=1e-6)
-
-
-def test_a_released_collection_keeps_the_first_network_when_it_is_saved_again(tmp_path):
-    dpyseg.load(RELEASED / "discovered/model.npz").save(tmp_path / "again.npz")
-    assert dpyseg.load(tmp_path / "again.npz").vocabulary.network == FIRST
-
-
-@pytest.mark.parametrize("network", [LATEST + 1, 0, True, "1", None])
-def test_a_file_that_names_other_weights_is_refused(network, tmp_path):
+@pytest.mark.parametrize("weights", [WEIGHTS + 1, 0, True, "1", None])
+def test_a_file_that_names_other_weights_is_refused(weights, tmp_path):
     dpyseg.load(RELEASED / "discovered/model.npz").save(path := tmp_path / "model.npz")
     with read_archive(path) as (header, arrays):
         header.pop("checksum", None)
-    write_archive(path, header | {"network": network}, arrays)
-    with pytest.raises(FormatError, match="need contour network"):
+    write_archive(path, header | {"weights": weights}, arrays)
+    with pytest.raises(FormatError, match="belong to weights number"):
         dpyseg.load(path)

@@ -3,8 +3,9 @@
     python training/train_context.py BSDS500_FOLDER UNLABELLED_FOLDER --cache FOLDER
 
 The second folder holds any JPEG photographs. The shipped weights saw those of Caltech-101. The
-context first learns only to imitate DINOv2-small's features. It then goes on with its decoder,
-from the labels of BSDS500's `train` split and, on the other images, from the guided decoder.
+context first learns only to imitate DINOv2-small's features. It then also guides a decoder of
+contours, which learns from the labels of BSDS500's `train` split and, on the other images, from the
+shipped guided decoder. Only the context is kept.
 """
 
 import argparse
@@ -17,13 +18,13 @@ import torch
 from crops import Changes, Example, Targets, labelled_examples, random_batch, random_cells
 from muon import Muon
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import tqdm
 from train_contours import as_the_plain_decoder, distances, label_loss, save_weights
 
-from dpyseg.preprocessing.contours.context import CONTENT_SIZE, Context, gathered
+from dpyseg.preprocessing.contours.context import CONTENT_SIZE, FREE_SIZE, Context, gathered
 from dpyseg.preprocessing.contours.maps import trained
 from dpyseg.preprocessing.contours.network import ContourNetwork, GuidedDecoder
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL, patch_features
@@ -58,6 +59,17 @@ def with_tokens(example: Example, patch_side: int, cache: Path) -> Example:
     return replace(example, tokens=(torch.from_numpy(np.load(file)),))
 
 
+class Pupil(nn.Module):
+    """The context, and a decoder of contours that it guides."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.context = Context()
+        self.decoder = as_the_plain_decoder(GuidedDecoder(CONTENT_SIZE + FREE_SIZE))
+        self.context.late[-1].get_parameter("weight").data.mul_(0.1)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 class Lessons:
     """The losses on random batches."""
 
@@ -74,13 +86,13 @@ class Lessons:
         tokens = F.normalize(F.avg_pool2d(tokens, 2), dim=1).movedim(1, -1)
         return (content.movedim(1, -1) - (tokens - self.centre) @ self.axes).square().sum(-1).mean()
 
-    def imitation(self, context: Context) -> Tensor:
+    def imitation(self, pupil: Pupil) -> Tensor:
         images, tokens, _ = self._batch(with_labels=False)
         encoder = trained(ContourNetwork)
-        content = context.tokens(gathered(encoder, images, encoder.encode(images)))
+        content = pupil.context(gathered(encoder, images, encoder.encode(images)))
         return self.imitation_loss(content[:, :CONTENT_SIZE], tokens)
 
-    def everything(self, context: Context) -> Tensor:
+    def everything(self, pupil: Pupil) -> Tensor:
         images, tokens, targets = self._batch(with_labels=True)
         encoder, known = trained(ContourNetwork), len(targets.cells)
         levels = encoder.encode(images)
@@ -88,8 +100,9 @@ class Lessons:
         cells = torch.stack([random_cells(images.shape[-1], self.rng) for _ in logits])
         taught = logits.sigmoid(), cells, torch.exp(-distances(embedding, cells))
         targets = Targets(*map(torch.cat, zip(targets, taught, strict=True)))
-        logits, embedding, content = context(levels, gathered(encoder, images, levels))
-        imitation = self.imitation_loss(content, tokens)
+        own = pupil.context(gathered(encoder, images, levels))
+        logits, embedding = pupil.decoder(levels, F.interpolate(own, None, 2, "bilinear"))
+        imitation = self.imitation_loss(own[:, :CONTENT_SIZE], tokens)
         return label_loss(logits, embedding, targets) + IMITATION_WEIGHT * imitation
 
     def _batch(self, with_labels: bool) -> tuple[Tensor, Tensor, Targets]:
@@ -103,37 +116,30 @@ class Lessons:
 
 
 def descend(
-    context: Context,
-    loss: Callable[[Context], Tensor],
+    pupil: Pupil,
+    loss: Callable[[Pupil], Tensor],
     progress: Iterable[float],
     rates: tuple[float, float],
-) -> Context:
+) -> Pupil:
     """Take a step for each value of `progress`, which rises to 1. Returns the weights' average.
 
     The learning rate goes from the first of the `rates` to the second.
     """
-    kernels = [x for x in context.parameters() if x.ndim == 4 and min(x.shape[:2]) >= 16]
-    others = [x for x in context.parameters() if not any(x is kernel for kernel in kernels)]
+    kernels = [x for x in pupil.parameters() if x.ndim == 4 and min(x.shape[:2]) >= 16]
+    others = [x for x in pupil.parameters() if not any(x is kernel for kernel in kernels)]
     muon, adam = Muon(kernels, 0.1), torch.optim.AdamW(others, betas=(0.9, 0.99), fused=True)
-    average = AveragedModel(context, multi_avg_fn=get_ema_multi_avg_fn(0.98), use_buffers=True)
+    average = AveragedModel(pupil, multi_avg_fn=get_ema_multi_avg_fn(0.98), use_buffers=True)
     for share in progress:
-        context.zero_grad()
-        loss(context).backward()
-        torch.nn.utils.clip_grad_norm_(context.parameters(), 0.5)
+        pupil.zero_grad()
+        loss(pupil).backward()
+        torch.nn.utils.clip_grad_norm_(pupil.parameters(), 0.5)
         rate = float(np.interp(share, [0, 0.02, 1], [0, *rates]))
         adam.param_groups[0]["lr"] = rate
         adam.step()
         muon.step(rate)
-        average.update_parameters(context)
-    context.load_state_dict(average.module.state_dict())
-    return context
-
-
-def untrained() -> Context:
-    context = Context()
-    as_the_plain_decoder(context.decoder)
-    context.late[-1].get_parameter("weight").data.mul_(0.1)
-    return context.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        average.update_parameters(pupil)
+    pupil.load_state_dict(average.module.state_dict())
+    return pupil
 
 
 def main() -> None:
@@ -153,8 +159,8 @@ def main() -> None:
         seed=0,
     )
     first, second = (tqdm(np.linspace(0, 1, n).tolist(), mininterval=10) for n in options.steps)
-    context = descend(untrained(), lessons.imitation, first, (4e-3, 1.5e-3))
-    save_weights(descend(context, lessons.everything, second, (2e-3, 0)), options.out)
+    pupil = descend(Pupil(), lessons.imitation, first, (4e-3, 1.5e-3))
+    save_weights(descend(pupil, lessons.everything, second, (2e-3, 0)).context, options.out)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ from dpyseg.preprocessing import (
 )
 from dpyseg.preprocessing.checks import check_count
 from dpyseg.preprocessing.contours.context import CONTENT_SIZE
-from dpyseg.preprocessing.contours.maps import NETWORKS
+from dpyseg.preprocessing.contours.maps import WEIGHTS
 from dpyseg.preprocessing.contours.network import EMBEDDING_SIZE
 from dpyseg.preprocessing.images.picture import WORKING_PIXELS
 from dpyseg.preprocessing.palette import SHADES
@@ -116,7 +116,7 @@ def given_or_saved(argument: str, given: Any, saved: Any) -> Any:
 def vocabulary_parts(vocabulary: Vocabulary) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its entries in a header, and its arrays."""
     header = {name: to_json(getattr(vocabulary, name)) for name in ("superpixels", "features")}
-    header |= {"working_size": vocabulary.working_size, "network": vocabulary.network}
+    header |= {"working_size": vocabulary.working_size, "weights": WEIGHTS}
     return header, nested("vocabulary", vocabulary.centres)
 
 
@@ -135,9 +135,9 @@ def vocabulary_from(
     check_methods(method, features)
     centres = {f.name: take(stored, f.name, FLOATS, [None, _length_of(f)]) for f in features}
     check_count("working_size", size := header.get("working_size", WORKING_PIXELS), MOST_WORKING)
-    if type(network := header["network"]) is not int or network not in NETWORKS:
-        raise FormatError(f"its words need contour network {network!r}, which this dpyseg lacks")
-    return Vocabulary(method, features, centres, size, network)
+    if type(weights := header["weights"]) is not int or weights != WEIGHTS:
+        raise FormatError(f"its words belong to weights number {weights!r}, which dpyseg lacks")
+    return Vocabulary(method, features, centres, size)
 
 
 def _length_of(feature: Feature) -> int | None:

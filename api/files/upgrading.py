@@ -16,7 +16,7 @@ from dpyseg.models import ContourKernel, GraphKernel, Model, Observers
 from dpyseg.models.base import REDECLARE
 from dpyseg.models.layers import LayeredModel
 from dpyseg.models.tracing.structure import Program, Structure
-from dpyseg.preprocessing.contours.maps import FIRST, GUIDE_PATCHES
+from dpyseg.preprocessing.contours.maps import GUIDE_PATCHES
 
 #: By class, the settings that version 1 lacked, at the values that change nothing.
 _ADDED_SETTINGS: dict[str, dict[str, Any]] = {
@@ -39,7 +39,7 @@ def upgrade_declarations(header: dict[str, Any], arrays: Arrays) -> None:
     """All that can be done, in place, before the model is known."""
     for part in header.keys() & {"model", "superpixels"}:
         header[part] = _with_added_settings(header[part])
-    header["network"] = FIRST
+    header["weights"] = 1
     if header["kind"] == "collection":
         header |= {"names": [], "smooth": False}
         arrays["appearance"] = take(arrays, "words", FLOATS, None)

@@ -10,13 +10,12 @@ from dpyseg.preprocessing.contours.network import (
     WIDTHS,
     ContourNetwork,
     Convolution,
-    GuidedDecoder,
     pointwise,
 )
 
 CONTENT_STRIDE = 16
 CONTENT_SIZE = 96  # the outputs that imitate the principal components of DINOv2's patch features
-FREE_SIZE = 32  # those that serve the decoder alone
+FREE_SIZE = 32  # those that serve only the decoder that training adds
 NEAR, FAR = 192, 256  # channels at strides 16 and 32
 
 
@@ -58,7 +57,7 @@ def gathered(network: ContourNetwork, images: Tensor, levels: list[Tensor]) -> T
 
 
 class Context(nn.Module):
-    """Says what things are from the small network's features, and so guides a decoder."""
+    """Says what things are from the small network's features."""
 
     weights = Path(__file__).with_name("context_weights.npz")
 
@@ -80,15 +79,8 @@ class Context(nn.Module):
             nn.BatchNorm2d(NEAR),
             pointwise(NEAR, CONTENT_SIZE + FREE_SIZE),
         )
-        self.decoder = GuidedDecoder(CONTENT_SIZE + FREE_SIZE)
 
-    def tokens(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor) -> Tensor:
         """(B, 128, H/16, W/16), from `gathered` features. The content comes first."""
         features = self.early(features)
         return self.late(features + _doubled(self.far(features)))
-
-    def forward(self, levels: list[Tensor], features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Contour logits and an embedding, as from any `Decoder`, and the content."""
-        tokens = self.tokens(features)
-        logits, embedding = self.decoder(levels, _doubled(tokens))
-        return logits, embedding, tokens[:, :CONTENT_SIZE]

@@ -9,7 +9,7 @@ from scipy.special import expit
 from torch import Tensor
 from torch.nn import functional as F
 
-from dpyseg.preprocessing.contours.context import CONTENT_STRIDE, Context, gathered
+from dpyseg.preprocessing.contours.context import CONTENT_SIZE, CONTENT_STRIDE, Context, gathered
 from dpyseg.preprocessing.contours.network import (
     EMBEDDING_STRIDE,
     TOKEN_STRIDE,
@@ -19,9 +19,9 @@ from dpyseg.preprocessing.contours.network import (
 from dpyseg.preprocessing.exclusion import exclusive
 
 GUIDE_PATCHES = 782  # about this many of DINOv2's cover an image
-#: The numbers by which saved files name their weights. What a released one computes never changes.
-#: The first is the `ContourNetwork` alone, and the second adds the `Context`.
-NETWORKS = FIRST, LATEST = 1, 2
+#: The number by which saved files name the weights that their words belong to. Other weights for
+#: any of these networks need another number, and the old ones must stay for the old files.
+WEIGHTS = 1
 
 
 class Maps(NamedTuple):
@@ -29,9 +29,6 @@ class Maps(NamedTuple):
     contours: np.ndarray
     #: (h/4, w/4, 12): vectors that lie close together within a segment.
     embedding: np.ndarray
-    #: (h/16, w/16, 96): vectors that lie close together for things of one kind, in any image. The
-    #: guided decoder has none, since DINOv2's own are at hand, and nor has the first network.
-    content: np.ndarray | None = None
 
 
 @cache
@@ -47,31 +44,41 @@ def trained(kind: type[ContourNetwork | GuidedDecoder | Context]) -> Any:
 
 @exclusive()
 @torch.no_grad()
-def predict(rgb: np.ndarray, number: int, tokens: Tensor | None = None) -> Maps:
+def predict(rgb: np.ndarray, tokens: Tensor | None = None) -> Maps:
     """The maps of (h, w, 3) uint8 pixels, guided by any (384, rows, columns) patch features."""
-    height, width = rgb.shape[:2]
-    padded = np.pad(rgb, ((0, -height % 32), (0, -width % 32), (0, 0)), "reflect")
-    network = trained(ContourNetwork)
-    images = torch.from_numpy(padded)[None].permute(0, 3, 1, 2).float() / 255
-    levels, content = network.encode(images), None
-    if tokens is not None:  # the patches span the image without its padding
+    (height, width), images, network = rgb.shape[:2], _padded(rgb), trained(ContourNetwork)
+    levels = network.encode(images)
+    if tokens is None:
+        logits, embedding = network.decode(levels)
+    else:  # the patches span the image without its padding
         down, across = (
             torch.arange(TOKEN_STRIDE / 2, wide, TOKEN_STRIDE, dtype=torch.float32) * 2 / own - 1
-            for wide, own in zip(padded.shape, (height, width), strict=False)
+            for wide, own in zip(images.shape[2:], (height, width), strict=True)
         )
         grid = torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)
         tokens = F.grid_sample(tokens[None], grid[None], "bilinear", "reflection", False)
         logits, embedding = trained(GuidedDecoder)(levels, tokens)
-    elif number == FIRST:
-        logits, embedding = network.decode(levels)
-    else:
-        logits, embedding, content = trained(Context)(levels, gathered(network, images, levels))
-
-    def unpadded(planes: Tensor, stride: int) -> np.ndarray:
-        return planes[0, :, : -(-height // stride), : -(-width // stride)].permute(1, 2, 0).numpy()
-
     return Maps(
         expit(logits[0, :height, :width].numpy()),  # torch's rounding depends on the threads
-        unpadded(embedding, EMBEDDING_STRIDE),
-        None if content is None else unpadded(content, CONTENT_STRIDE),
+        _unpadded(embedding, rgb, EMBEDDING_STRIDE).permute(1, 2, 0).numpy(),
     )
+
+
+@exclusive()
+@torch.no_grad()
+def content(rgb: np.ndarray) -> Tensor:
+    """(96, h/16, w/16): vectors that lie close together for things of one kind, in any image."""
+    images, network = _padded(rgb), trained(ContourNetwork)
+    features = gathered(network, images, network.encode(images))
+    return _unpadded(trained(Context)(features), rgb, CONTENT_STRIDE)[:CONTENT_SIZE]
+
+
+def _padded(rgb: np.ndarray) -> Tensor:
+    """(1, 3, H, W) from 0 to 1, with sides that the networks can halve five times."""
+    padded = np.pad(rgb, ((0, -len(rgb) % 32), (0, -rgb.shape[1] % 32), (0, 0)), "reflect")
+    return torch.from_numpy(padded)[None].permute(0, 3, 1, 2).float() / 255
+
+
+def _unpadded(planes: Tensor, rgb: np.ndarray, stride: int) -> Tensor:
+    rows, columns = (-(-side // stride) for side in rgb.shape[:2])
+    return planes[0, :, :rows, :columns]

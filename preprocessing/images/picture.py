@@ -7,7 +7,7 @@ from PIL import Image
 from skimage.color import rgb2lab
 from torch import Tensor
 
-from dpyseg.preprocessing.contours.maps import GUIDE_PATCHES, LATEST, Maps, predict
+from dpyseg.preprocessing.contours.maps import GUIDE_PATCHES, Maps, predict
 from dpyseg.preprocessing.contours.model_files import weights_digest
 from dpyseg.preprocessing.contours.transformer import DEFAULT_MODEL, patch_features
 from dpyseg.preprocessing.graph import Graph
@@ -32,7 +32,6 @@ class Picture:
     spectral: bool = False  #: it is neither grey nor colour, so `rgb` only shows it
     #: (B,): what was subtracted from `bands`. It is 0 unless float32 would flatten a band.
     offsets: np.ndarray | float = 0.0
-    network: int = LATEST  #: the number of the weights that make its `maps`
     _bands: np.ndarray | None = field(default=None, repr=False)  # None if `rgb` says everything
     _is_grey: bool = field(default=False, repr=False)
     _patches: dict[tuple[str, int], Tensor] = field(default_factory=dict, init=False, repr=False)
@@ -91,7 +90,7 @@ class Picture:
         """What the contour network sees, alone or with the help of DINOv2-small."""
         if (key := patches if pretrained else 0) not in self._maps:
             tokens = self.patch_features(DEFAULT_MODEL, patches) if pretrained else None
-            self._maps[key] = predict(self.rgb, self.network, tokens)
+            self._maps[key] = predict(self.rgb, tokens)
         return self._maps[key]
 
     @property
