@@ -55,8 +55,8 @@ PALETTE_APPEARANCE = Appearance(concentration=0.1, adaptation=0.0)
 PALETTE_WEIGHT = 4.0
 DISTINCT_BANDS = 12
 FEATURES = (Content(), Colour(WORDS), Embedding(WORDS))
-#: Beside words that say what things are, other histograms only help, and count for less.
-MINOR_WEIGHTS = {"content": {"colour": 0.6, "embedding": 0.3}, "pretrained": {"colour": 0.3}}
+#: Beside `Content`, which says what things are, these only help, and count for less.
+MINOR_WEIGHTS = {"colour": 0.6, "embedding": 0.3}
 
 Images = ImageSource | Iterable[ImageSource] | Mapping[str, ImageSource]
 
@@ -98,7 +98,7 @@ def discover(
         cut into tiles, so the working size is at most 1,024² pixels.
     superpixels, features, pretrained
         As for `preprocess`. The features of photographs are content, colour and embedding, or with
-        `pretrained` its words and colour. A `Palette` joins them if small things plainly stand out.
+        `pretrained` its words alone. A `Palette` joins them if small things plainly stand out.
     out
         A folder for label images, the table of cover, the report, the saved model, and the cache
         from which a run that was killed resumes. Without it, a temporary folder holds the cache.
@@ -141,8 +141,8 @@ def discover(
     path = None if out is None else Path(out).absolute()
     items = [NamedImage(*named) for named in named_images(images, path).items()]
     chosen = collection_preset(items, preset, working_size, superpixels)
-    added = pretrained_features(pretrained)
-    methods = chosen_methods(chosen, features, added, [Colour(WORDS)], FEATURES)
+    added = pretrained_features(pretrained)  # beside which any others only blur the categories
+    methods = chosen_methods(chosen, features, added, (), FEATURES)
     if isinstance(model, str) and chosen.shared_features is not None:
         declared = _with_borders(declared, chosen.model.borders)
     given = {} if names is None else category_names(names, MAX_TRUNCATION)
@@ -197,10 +197,9 @@ def _with_band_weight(model: HierarchicalModel, vocabulary: Vocabulary) -> Hiera
 
 def _with_minor_weights(model: HierarchicalModel, vocabulary: Vocabulary) -> HierarchicalModel:
     """The model's own weights come first."""
-    weights = dict(model.feature_weights)
-    for name in model.histograms or vocabulary.centres:
-        weights = MINOR_WEIGHTS.get(name, {}) | weights
-    return replace(model, feature_weights=weights)
+    if Content().name not in (model.histograms or vocabulary.centres):
+        return model
+    return replace(model, feature_weights=MINOR_WEIGHTS | dict(model.feature_weights))
 
 
 def _with_breadth(model: HierarchicalModel, breadth: float) -> HierarchicalModel:
