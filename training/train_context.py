@@ -67,7 +67,7 @@ class Pupil(nn.Module):
         self.context = Context()
         self.decoder = as_the_plain_decoder(GuidedDecoder(CONTENT_SIZE + FREE_SIZE))
         self.context.late[-1].get_parameter("weight").data.mul_(0.1)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
 
 class Lessons:
