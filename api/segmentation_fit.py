@@ -24,7 +24,11 @@ from dpyseg.api.labeller import Classified, Labeller
 from dpyseg.guides.segmentation import Guide
 from dpyseg.inference.bounds.categories import SharedFactors
 from dpyseg.inference.intervals import intervals
-from dpyseg.inference.minibatch.likeness import categories_in_use, tempered_log_odds
+from dpyseg.inference.minibatch.likeness import (
+    CONTENT_TEMPERATURE,
+    categories_in_use,
+    tempered_log_odds,
+)
 from dpyseg.inference.minibatch.local_step import check_shareable, fit_locally
 from dpyseg.inference.options import Options
 from dpyseg.inference.record import Fit
@@ -187,6 +191,8 @@ class Collection(Labeller):
         graph, image = data[0].graph, structure_of(self.model, data).images[0]
         pieces = connected_segments(graph, categories, 0, MOST_PIECES)
         log_odds = tempered_log_odds(image, pieces, self.shared)
+        if "content" in self.model.observed(data):
+            log_odds = log_odds / CONTENT_TEMPERATURE
         used = np.union1d(categories, categories_in_use(self.model, self.shared))
         ids = np.unique(self.ids[used])
         merged = [log_odds[:, used[self.ids[used] == id_]].logsumexp(1) for id_ in ids]

@@ -10,6 +10,8 @@ from dpyseg.models.tracing.structure import ImageStructure
 
 LEAST = 1e-3  # so that a category which occurs ranks above one which does not
 REGION_DRAWS = 3.2  # what a region of any size is worth in one table, when its category is doubted
+#: Divides the log odds where `Content` is observed, whose words agree even when they are wrong.
+CONTENT_TEMPERATURE = 1.35
 
 
 def likeness(
